@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from gptjax.mesh import ROWS, per_device
-from gptjax.precision import einsum, is_ampere
+from gptjax.precision import is_ampere
+from gptjax.products import einsum
 
 Kernel = Literal["plain", "cudnn", "splash"]
 Queries = Float[Array, "batch head time dim"]

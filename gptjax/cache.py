@@ -22,16 +22,11 @@ class LayerCache(NamedTuple):
         values: Float[Array, "batch kv_head time dim"],
         positions: Int[Array, "batch time"],
     ) -> "LayerCache":
-        """Store a run of consecutive positions in each row. The run must fit."""
-
-        @jax.vmap
-        def write_rows(slots: Array, new: Array, start: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(slots, new, start, axis=1)
-
-        starts = positions[:, 0]
-        return LayerCache(
-            write_rows(self.keys, keys, starts), write_rows(self.values, values, starts)
-        )
+        """Store each token in the slot of its position, which must exist."""
+        batch, heads, _, _ = keys.shape
+        # A scatter, since XLA's CPU backend copies the whole cache to update a slice of one row.
+        where = jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None], positions[:, None]
+        return LayerCache(self.keys.at[where].set(keys), self.values.at[where].set(values))
 
 
 # Separate arrays for each layer, so that XLA updates them in place.
@@ -43,3 +38,13 @@ def empty_cache(layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike)
     return tuple(
         LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
     )
+
+
+def resized(cache: Cache, slots: int) -> Cache:
+    """Cut short, or filled out with zeros."""
+
+    def resize(x: Array) -> Array:
+        x = x[:, :, :slots]
+        return jnp.pad(x, [(0, 0), (0, 0), (0, slots - x.shape[2]), (0, 0)])
+
+    return jax.tree.map(resize, cache)

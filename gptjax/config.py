@@ -89,7 +89,7 @@ class TrainConfig:
     window: int | None = None
     """Tokens in each sequence, if fewer than model.context."""
     precision: Precision = "auto"
-    """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
+    """Type of the matrix products. auto: bfloat16 where the hardware has units for it."""
     log_every: int = 20
     """Steps between lines of metrics.jsonl."""
     eval_every: int = 250

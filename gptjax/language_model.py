@@ -11,6 +11,7 @@ from typing import Any, overload
 import jax
 import numpy as np
 
+from gptjax.compiling import keep_compiled_programs
 from gptjax.errors import UserError, require
 from gptjax.generation.continuation import Continuation, FinishReason
 from gptjax.generation.decoder import Decoder
@@ -21,6 +22,7 @@ from gptjax.precision import Precision, compute_dtype
 from gptjax.saved_model import SavedModel
 from gptjax.scoring.scorer import Scorer
 from gptjax.tokenizer import Tokenizer
+from gptjax.weights import Quantize, Weights, arrange
 
 MAX_ROWS = 32  # More prompts than this take turns, which bounds the cache's memory.
 DEFAULT_SCORING_CONTEXT = 2048  # Attention's memory grows with the square of this.
@@ -45,8 +47,17 @@ class LanguageModel:
     def __init__(
         self, model: GPT, params: Any, tokenizer: Tokenizer, source: SavedModel | None = None
     ) -> None:
-        self.model, self.params, self.tokenizer, self.source = model, params, tokenizer, source
+        self.model, self.tokenizer, self.source = model, tokenizer, source
+        self._weights = Weights(params)
         self._decoder = Decoder(model, tokenizer.vocab_size)
+
+    @property
+    def params(self) -> Any:
+        return self._weights.plain()
+
+    @params.setter
+    def params(self, params: Any) -> None:
+        self._weights = Weights(params)
 
     @overload
     def generate(self, prompts: str, **options: Any) -> str: ...
@@ -73,7 +84,7 @@ class LanguageModel:
         context, has_said = self.model.config.context, False
         for first in range(0, len(rows), MAX_ROWS):
             batch = rows[first : first + MAX_ROWS]
-            for seconds in self._decoder.extend(self.params, batch, options):
+            for seconds in self._decoder.extend(self._weights.arranged(), batch, options):
                 # The last token drawn is never read, so one more than the context still fits.
                 if not has_said and any(len(row.tokens) > context + 1 for row in batch):
                     log.warning(f"The text is longer than {context} tokens, so the window slides.")
@@ -89,7 +100,7 @@ class LanguageModel:
         most = self.model.config.context
         context = context or min(most, DEFAULT_SCORING_CONTEXT)
         require(context <= most, f"context={context} is more than the model's {most}.")
-        return Scorer(self.model, self.params, make_mesh(jax.local_devices()), context)
+        return Scorer(self.model, self._weights.arranged(), make_mesh(jax.local_devices()), context)
 
     def _continuations(self, prompts: Sequence[str], options: Options) -> list[Continuation]:
         """A row's random numbers come from the seed and its prompt, not its place in the batch."""
@@ -111,13 +122,21 @@ def load(
     model: str | Path | None = None,
     precision: Precision = "float32",
     checkpoint: int | str = "best",
+    quantize: Quantize = None,
 ) -> LanguageModel:
     """Open a run, a Hugging Face directory or a Hub model; by default the newest run under runs/.
 
     For a run, `checkpoint` is "best" (the lowest validation loss), "latest", or a step.
+    With `quantize="int8"`, the matrices take one byte for each weight.
     """
+    keep_compiled_programs()
     device = jax.local_devices()[0]
     dtype = compute_dtype(precision, device)
+    require(quantize in ("int8", None), f"quantize is {quantize!r}; use 'int8' or None.")
     saved = SavedModel.find(model, checkpoint)
-    params = saved.params(dtype, jax.sharding.make_single_device_sharding(device))
-    return LanguageModel(GPT(saved.config, dtype), params, saved.tokenizer, saved)
+
+    def place(path: str, x: Any) -> Any:
+        x = np.asarray(x).astype(dtype if x.ndim > 1 and not quantize else np.float32, copy=False)
+        return jax.device_put(arrange(path, x, quantize), device)
+
+    return LanguageModel(GPT(saved.config, dtype), saved.params(place), saved.tokenizer, saved)

@@ -24,7 +24,7 @@ from gptjax.attention import Kernel, Segments, attend
 from gptjax.cache import Cache, LayerCache, empty_cache
 from gptjax.errors import nearest_divisor, require, require_positive, require_types
 from gptjax.positions import RotaryScaling, angles, rotate, sinusoids
-from gptjax.precision import einsum, product_precision
+from gptjax.products import Table, dot_rows, linear, look_up
 
 PerToken = Int[Array, "batch time"]
 Stream = Float[Array, "batch time width"]
@@ -116,6 +116,33 @@ class GPTConfig:
         return self.attention_bias or ("all" if self.bias else "none")
 
 
+class Matrix(nn.Module):
+    """Weights that start out random. For inference they may take a quicker form: see `weights`."""
+
+    shape: tuple[int, int]
+    std: float
+
+    @nn.nowrap
+    def weights(self, name: str) -> Any:
+        def draw() -> Array:
+            return self.std * jax.random.normal(self.make_rng("params"), self.shape)
+
+        return self.variable("params", name, draw).value
+
+
+class Embedding(Matrix):
+    @nn.compact
+    def __call__(self) -> Table:
+        return self.weights("embedding")
+
+
+class Linear(Matrix):
+    @nn.compact
+    def __call__(self, x: Stream, bias: bool, dtype: DTypeLike) -> Stream:
+        y = linear(x, self.weights("kernel"), dtype)
+        return y + self.param("bias", nn.zeros, self.shape[1:]).astype(y.dtype) if bias else y
+
+
 class Layer(nn.Module):
     """The settings and building blocks that all parts of the model share.
 
@@ -132,16 +159,8 @@ class Layer(nn.Module):
     ) -> Stream:
         # Each block adds two branches to the stream. Starting them small keeps its variance steady.
         shrink = math.sqrt(2 * self.config.n_layer) if residual else 1
-        dense = nn.Dense(
-            width,
-            use_bias=bias,
-            kernel_init=nn.initializers.normal(self.config.init_std / shrink),
-            dtype=self.dtype,
-            precision=product_precision(self.dtype),
-            name=name,
-        )
-        # With tokens on one axis, XLA's CPU backend spares the backward pass a transposed copy.
-        return dense(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], width)
+        layer = Linear((x.shape[-1], width), self.config.init_std / shrink, name=name)
+        return layer(x, bias, self.dtype)
 
     @nn.nowrap
     def norm(self, name: str) -> nn.Module:
@@ -182,7 +201,7 @@ class Attention(Layer):
         if config.positions == "rotary":
             angle = angles(positions, q.shape[-1], config.position_base, config.rotary_scaling)
             q, k = rotate(q, angle), rotate(k, angle)
-        q, k = q.astype(self.dtype), k.astype(self.dtype)
+        q, k, v = (x.astype(self.dtype) for x in (q, k, v))
 
         if cache is None:
             mixed = attend(q, k, v, kernel=self.kernel, segments=segments)
@@ -229,12 +248,11 @@ class GPT(Layer):
 
     def setup(self) -> None:
         config = self.config
-        init = nn.initializers.normal(config.init_std)
-        self.token_embedding = nn.Embed(config.vocab_size, config.n_embd, embedding_init=init)
+        self.token_embedding = Embedding((config.vocab_size, config.n_embd), config.init_std)
         if config.positions == "learned":
-            self.position_embedding = nn.Embed(config.context, config.n_embd, embedding_init=init)
+            self.position_embedding = Embedding((config.context, config.n_embd), config.init_std)
         if not config.tied_head:
-            self.head = nn.Embed(config.vocab_size, config.n_embd, embedding_init=init)
+            self.head = Embedding((config.vocab_size, config.n_embd), config.init_std)
 
     def __call__(
         self,
@@ -269,9 +287,9 @@ class GPT(Layer):
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(time), tokens.shape)
 
-        x = self.token_embedding(tokens).astype(jnp.float32)
+        x = look_up(self.token_embedding(), tokens)
         if config.positions == "learned":
-            x = x + self.position_embedding(positions)
+            x = x + look_up(self.position_embedding(), positions)
         if config.positions == "sinusoidal":
             # The waves have amplitude 1, and would drown the tokens if these were not scaled up.
             x = x * math.sqrt(config.n_embd)
@@ -286,11 +304,12 @@ class GPT(Layer):
                 written.append(layer_cache)
         return self.norm("final_norm")(x), tuple(written) or None
 
-    def unembedding(self) -> Float[Array, "vocab width"]:
-        return (self.token_embedding if self.config.tied_head else self.head).embedding
+    def unembedding(self) -> Any:
+        """A table of shape (vocab, width)."""
+        return (self.token_embedding if self.config.tied_head else self.head)()
 
     def unembed(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        return einsum("...d,vd->...v", x, self.unembedding(), self.dtype)
+        return dot_rows(x, self.unembedding(), self.dtype)
 
     @nn.nowrap
     def parameter_shapes(self) -> Any:

@@ -1,5 +1,6 @@
 """What `auto`, `float32` and `bfloat16` mean on each device."""
 
+from pathlib import Path
 from typing import Literal, get_args
 
 import jax
@@ -9,15 +10,24 @@ from jax.typing import DTypeLike
 from gptjax.errors import require
 
 Precision = Literal["auto", "float32", "bfloat16"]
+CPU_DESCRIPTION = Path("/proc/cpuinfo")
 
 
-def compute_dtype(precision: Precision, device: jax.Device) -> DTypeLike:
+def compute_dtype(precision: Precision, device: jax.Device, training: bool = False) -> DTypeLike:
     """The type of the operands of matrix products."""
     choices = get_args(Precision)
     require(precision in choices, f"precision is {precision!r}; use one of {', '.join(choices)}.")
     if precision == "auto":
-        precision = "bfloat16" if device.platform == "tpu" or is_ampere(device) else "float32"
+        # A CPU's bfloat16 units pay in large products, but not in decoding one row.
+        on_cpu = training and device.platform == "cpu" and cpu_has_bfloat16()
+        has_units = on_cpu or device.platform == "tpu" or is_ampere(device)
+        precision = "bfloat16" if has_units else "float32"
     return jnp.dtype(precision)
+
+
+def cpu_has_bfloat16() -> bool:
+    """True, under Linux, of AMD's Zen 4, Intel's Sapphire Rapids, and their successors."""
+    return CPU_DESCRIPTION.exists() and b"avx512_bf16" in CPU_DESCRIPTION.read_bytes().split()
 
 
 def is_ampere(device: jax.Device) -> bool:
@@ -32,14 +42,3 @@ def product_precision(dtype: DTypeLike) -> str | None:
     A CPU does not, and there the request makes JAX 0.12 decode four times slower.
     """
     return "highest" if dtype == jnp.float32 and jax.default_backend() != "cpu" else None
-
-
-def einsum(equation: str, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A float32 product of operands rounded to `dtype`."""
-    return jnp.einsum(
-        equation,
-        a.astype(dtype),
-        b.astype(dtype),
-        precision=product_precision(dtype),
-        preferred_element_type=jnp.float32,
-    )

@@ -3,12 +3,12 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jax.typing import DTypeLike
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from gptjax import hub
 from gptjax.errors import UserError, first_line, require
@@ -66,12 +66,8 @@ class SavedModel:
         )
         return cls(name, folder, config, tokenizer, run, step)
 
-    def params(self, dtype: DTypeLike, sharding: jax.sharding.Sharding) -> Any:
-        """Matrices come as `dtype`, since decoding is as fast as they can be read."""
-
-        def place(x: Any) -> jax.Array:
-            return jax.device_put(x.astype(dtype if x.ndim > 1 else np.float32), sharding)
-
+    def params(self, place: Callable[[str, Any], Any]) -> Any:
+        """Each parameter is passed through `place`, with its path, as soon as it is read."""
         if self.run is None or self.step is None:
             is_here = (self.folder / "model.safetensors").exists()
             folder = self.folder if is_here else hub.local_path(self.name, hub.WEIGHT_FILES)
@@ -79,7 +75,9 @@ class SavedModel:
         from gptjax.runs.checkpoints import restore  # orbax is slow to import.
 
         shapes = {"params": GPT(self.config).parameter_shapes()}
-        return jax.tree.map(place, restore(self.run, self.step, shapes, sharding)["params"])
+        sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        stored = flatten_dict(restore(self.run, self.step, shapes, sharding).pop("params"), sep="/")
+        return unflatten_dict({path: place(path, stored.pop(path)) for path in [*stored]}, sep="/")
 
 
 def _newest_run() -> Run:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import random
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from gptjax.config import (
     TokenizerConfig,
     TrainConfig,
 )
+from gptjax.language_model import LanguageModel
 from gptjax.model import GPT, GPTConfig
+from gptjax.tokenizer import Tokenizer
 
 GPT2_BLOCK = GPTConfig(vocab_size=50, context=32, n_layer=2, n_head=4, n_embd=32)
 LLAMA_BLOCK = dataclasses.replace(
@@ -64,6 +67,24 @@ def random_params(config, seed=0):
         return np.float32(rng.normal(size=x.shape) * 0.2 + (path[-1].key == "scale"))
 
     return jax.tree.map_with_path(draw, shapes["params"])
+
+
+class Letters(Tokenizer):
+    """One id for each character, and an end token that the model cannot draw."""
+
+    vocab_size, eot_id, stop_ids = 40, 45, (45,)
+
+    def encode_batch(self, texts):
+        return [[ord(c) - ord("A") for c in text] for text in texts]
+
+    def _decode(self, ids):
+        return "".join(chr(ord("A") + i) for i in ids)
+
+
+@functools.cache
+def random_lm(config=GPT2_BLOCK):
+    """Its 50 ids are 10 more than the tokenizer's, like a vocabulary padded for speed."""
+    return LanguageModel(GPT(config), jax.device_put(random_params(config)), Letters())
 
 
 def random_tokens(config, rows, length, seed=0):

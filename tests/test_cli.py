@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -17,10 +18,14 @@ ROOT = Path(__file__).parent.parent
 SMALL = ["--model.n_layer=1", "--model.n-embd=32", "--model.context=32", "--optim.kind=adamw"]
 
 
-def script(name, *flags):
+def script(name, *flags, **environment):
     command = [sys.executable, ROOT / name, *flags]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8"
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        env=os.environ | environment,
     )
 
 
@@ -40,6 +45,21 @@ def test_both_scripts_on_the_standard_library():
     lm = gptjax.load("runs/tiny", "auto")
     assert out == "import" + lm.generate("import", temperature=0, max_new_tokens=20) + "\n"
     assert "runs/tiny at step 30" in err
+
+
+def test_a_second_command_finds_its_programs_compiled(trained_run):
+    def sample(cache):
+        flags = f"--model={trained_run}", "--seed=0", "--quantize=int8", "--speculate=2"
+        with script("sample.py", *flags, GPTJAX_CACHE=cache, JAX_LOG_COMPILES="1") as process:
+            out, err = process.communicate()
+        assert process.returncode == 0, err
+        return out, "cache hit for 'jit_decode'" in err
+
+    text, was_cached = sample("cache")
+    assert not was_cached
+    assert sample("cache") == (text, True)
+    Path("a file").touch()
+    assert sample("a file") == (text, False)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -88,7 +108,7 @@ def test_prepare_does_the_work_once(corpus, capsys):
         ("train --train.steps=many", "--train.steps"),
         ("train --optim.kind=sgd", "adamw"),
         ("train --model.n_head=5", "error: model.n_head=5 does not divide"),
-        ("train --config=tinny", "Presets: finetune, gpt2, shakespeare, tiny"),
+        ("train --config=tinny", "Presets: fast, finetune, gpt2, quick, shakespeare"),
         ("train --config=typo.py", "typo.py, line 2: TypeError"),
         ("train --config=empty.py", "must set `config"),
         ("prepare --data.path=novel.txt", "no file or folder novel.txt"),

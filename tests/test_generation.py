@@ -6,34 +6,15 @@ import jax
 import numpy as np
 import pytest
 import reference
-from helpers import GPT2_BLOCK, LLAMA_BLOCK, random_params, story
+from helpers import GPT2_BLOCK, LLAMA_BLOCK, random_lm, story
 
+import gptjax
 from gptjax.config import TokenizerConfig
 from gptjax.errors import UserError
 from gptjax.generation.continuation import Continuation
 from gptjax.generation.sampling import Dials, Options, next_token, probabilities
 from gptjax.huggingface.tokenizer import tokenizer_files
-from gptjax.language_model import LanguageModel
-from gptjax.model import GPT
-from gptjax.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
-
-
-class Letters(Tokenizer):
-    """One id for each character, and an end token that the model cannot draw."""
-
-    vocab_size, eot_id, stop_ids = 40, 45, (45,)
-
-    def encode_batch(self, texts):
-        return [[ord(c) - ord("A") for c in text] for text in texts]
-
-    def _decode(self, ids):
-        return "".join(chr(ord("A") + i) for i in ids)
-
-
-@functools.cache
-def random_lm(config=GPT2_BLOCK):
-    """Its 50 ids are 10 more than the tokenizer's, like a vocabulary padded for speed."""
-    return LanguageModel(GPT(config), jax.device_put(random_params(config)), Letters())
+from gptjax.tokenizer import load_tokenizer, train_tokenizer
 
 
 def greedy_by_numpy(lm, prompt, count, penalty=1.0):
@@ -87,8 +68,38 @@ def test_new_lengths_and_settings_do_not_compile(caplog):
         caplog.clear()
         for n in range(1, 20):
             options = {"temperature": n % 3, "top_k": n, "top_p": 1 / n, "min_p": 0.01 * n}
-            lm.generate("A" * n, max_new_tokens=32 + n // 2, repetition_penalty=n, **options)
+            lm.generate("A" * (n + 1), max_new_tokens=34 + n // 2, repetition_penalty=n, **options)
     assert "Compiling" not in caplog.text
+
+
+def test_the_cache_grows_with_a_long_text(monkeypatch, caplog):
+    monkeypatch.setattr("gptjax.generation.decoder.FIRST_ROOM", 20)
+    lm = random_lm(dataclasses.replace(LLAMA_BLOCK, context=200, n_layer=1))
+    with jax.log_compiles():
+        text = lm.generate("AB", max_new_tokens=70, temperature=0, repetition_penalty=1.7)
+    assert text == greedy_by_numpy(lm, "AB", 70, penalty=1.7)
+    assert caplog.text.count("Compiling jit(decode)") > 1
+
+
+def test_changed_parameters_are_the_ones_that_generate(trained_run):
+    lm = gptjax.load(trained_run)
+    generate = functools.partial(lm.generate, "The cat", max_new_tokens=12, temperature=0)
+    before, original = generate(), jax.tree.map(lambda x: x, lm.params)
+    layer = lm.params["block_0"]["mlp"]["down"]
+    layer["kernel"] = -50 * layer["kernel"]
+    assert generate() != before
+    lm.params = original
+    assert generate() == before
+
+
+def test_int8_keeps_a_trained_models_text_and_score(trained_run):
+    exact, small = gptjax.load(trained_run), gptjax.load(trained_run, quantize="int8")
+    before, after = (gptjax.evaluate(lm)["perplexity"] for lm in (exact, small))
+    assert 0 < abs(after / before - 1) < 0.01
+    options = {"max_new_tokens": 12, "seed": 0}
+    assert small.generate("The cat", **options) == exact.generate("The cat", **options)
+    with pytest.raises(UserError, match="int4"):
+        gptjax.load(trained_run, quantize="int4")
 
 
 def test_generation_ends_soon_after_every_row_has():
@@ -151,6 +162,7 @@ def test_the_limits_are_greedy(options):
         {"stop": [""]},
         {"max_new_tokens": 2.5},
         {"top_k": 0.9},
+        {"speculate": 1000},
         {"top": 5},
     ],
 )

@@ -43,6 +43,17 @@ def test_kernel_and_precision_follow_the_device(hardware, kernel, dtype):
 
 
 @pytest.mark.parametrize(
+    ("flags", "dtype"), [("avx2 avx512f", "float32"), ("fma avx512_bf16 sha_ni", "bfloat16")]
+)
+def test_a_cpu_trains_in_bfloat16_only_if_it_has_the_units(flags, dtype, monkeypatch, tmp_path):
+    monkeypatch.setattr("gptjax.precision.CPU_DESCRIPTION", tmp_path / "cpuinfo")
+    assert compute_dtype("auto", device("cpu"), training=True) == "float32"
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: {flags}\n")
+    assert compute_dtype("auto", device("cpu"), training=True) == dtype
+    assert compute_dtype("auto", device("cpu")) == "float32"
+
+
+@pytest.mark.parametrize(
     ("kernel", "dtype", "length", "dim", "reason"),
     [
         ("cudnn", jnp.float32, 128, 64, "float32"),

@@ -11,12 +11,15 @@ from gptjax.errors import UserError
 from gptjax.evaluation.tasks import Evaluation
 from gptjax.language_model import load
 from gptjax.precision import Precision
+from gptjax.weights import Quantize
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags(Evaluation, ModelFlags):
     precision: Precision = "float32"
     """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
+    quantize: Quantize = None
+    """int8: keep the matrices in one byte a weight."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 
@@ -24,7 +27,7 @@ class Flags(Evaluation, ModelFlags):
 def main(flags: list[str], program: str) -> int:
     job = parse(Flags(), flags, program.format("eval"), "Score a model on text or questions.")
     try:
-        results = job.run(load(job.model, job.precision, job.checkpoint))
+        results = job.run(load(job.model, job.precision, job.checkpoint, job.quantize))
     except UserError as error:  # The readers name train's flags.
         raise UserError(re.sub(r"--data\.(?=\w)", "--", str(error))) from error
     if job.json:

@@ -13,6 +13,7 @@ from gptjax.errors import require
 from gptjax.generation.sampling import Options
 from gptjax.language_model import Completion, load
 from gptjax.precision import Precision
+from gptjax.weights import Quantize
 
 MAX_SAMPLES = 1_000_000
 
@@ -29,6 +30,8 @@ class Flags(Options, ModelFlags):
     """End just before this string."""
     precision: Precision = "auto"
     """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
+    quantize: Quantize = None
+    """int8: keep the matrices in one byte a weight."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print a JSON object for each sample."""
 
@@ -36,7 +39,7 @@ class Flags(Options, ModelFlags):
 def main(flags: list[str], program: str) -> int:
     options = parse(Flags(), flags, program.format("sample"), "Generate text with a trained model.")
     prompts = _prompts(options)
-    model = load(options.model, options.precision, options.checkpoint)
+    model = load(options.model, options.precision, options.checkpoint, options.quantize)
     (_print_json if options.json else _print_text)(model.complete(prompts, options))
     return 0
 

@@ -1,1 +1,2 @@
-"""Generation: `sampling` picks a token, `decoder` runs the model, `continuation` makes text."""
+"""Generation: `sampling` picks a token, `steps` run the model, `decoder` drives them,
+`guesser` speculates, and `continuation` makes text."""

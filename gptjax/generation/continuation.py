@@ -28,8 +28,11 @@ class Continuation:
         self._anchor, self._decoded = 0, len(self.tokens)
         self._held = ""
 
-    def wants_more(self, limit: int) -> bool:
-        return not self.finish_reason and len(self.tokens) < limit
+    @property
+    def tokens_left(self) -> int:
+        return (
+            0 if self.finish_reason else min(self._options.max_new_tokens - self.generated, 2**31)
+        )
 
     def add(self, tokens: Iterable[int]) -> None:
         """Take tokens until one of them ends the text."""

@@ -1,67 +1,26 @@
-"""Generating token ids: one pass over the prompts, then a token at a time from the KV cache."""
+"""The host's side of generation: which program to run next, and how large a cache it needs."""
 
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
 
-from gptjax.cache import Cache
+from gptjax.cache import resized
 from gptjax.generation.continuation import Continuation
-from gptjax.generation.sampling import Dials, Options, next_token
+from gptjax.generation.guesser import Guesser
+from gptjax.generation.sampling import Dials, Options
+from gptjax.generation.steps import CHUNK, State, decode, prefill, step
 from gptjax.model import GPT
 
-CHUNK = 16  # Tokens between visits to the host, where text is shown and endings are noticed.
 SMALLEST_BUCKET = 32
-
-
-class State(NamedTuple):
-    cache: Cache
-    logits: Float[Array, "batch vocab"]
-    """Of the token that comes next."""
-    position: Int[Array, " batch"]
-    """Where that token goes."""
-    generated: Int[Array, " batch"]
-    seen: Bool[Array, "batch vocab"]
-
-
-def prefill(
-    model: GPT, params: Any, tokens: Int[Array, "batch time"], lengths: Array, slots: int
-) -> tuple[Cache, Float[Array, "batch vocab"]]:
-    """Read prompts that are padded on the right. Decoding overwrites the padding's slots."""
-    bound = model.bind({"params": params})
-    hidden, cache = bound.hidden(tokens, cache=model.empty_cache(len(tokens), slots))
-    assert cache is not None
-    return cache, bound.unembed(hidden[jnp.arange(len(tokens)), lengths - 1])
-
-
-def decode(
-    model: GPT, params: Any, state: State, dials: Dials, seeds: Array
-) -> tuple[State, Int[Array, "chunk batch"]]:
-    """Draw CHUNK tokens in every row. Rows that have ended run on, and the host ignores them."""
-    rows, vocab_size = state.seen.shape
-    last_slot = state.cache[0].keys.shape[2] - 1
-    row_keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-
-    def one_token(state: State, _: None) -> tuple[State, Array]:
-        keys = jax.vmap(jax.random.fold_in)(row_keys, state.generated)
-        token = next_token(state.logits[:, :vocab_size], state.seen, dials, keys)
-        position = jnp.minimum(state.position, last_slot)
-        logits, cache = model.bind({"params": params})(
-            token[:, None], position[:, None], cache=state.cache
-        )
-        seen = state.seen.at[jnp.arange(rows), token].set(True)
-        return State(cache, logits[:, 0], position + 1, state.generated + 1, seen), token
-
-    return jax.lax.scan(one_token, state, length=CHUNK)
+FIRST_ROOM = 256  # Slots for new tokens at the start. A text that goes on longer gets more.
 
 
 class Decoder:
-    """Drives `prefill` and `decode`, compiling each once for every bucket of sizes."""
+    """Drives `steps`, compiling each once for every bucket of sizes."""
 
     def __init__(self, model: GPT, vocab_size: int) -> None:
         """Ids from `vocab_size` up, which a padded model may have, are never drawn."""
@@ -70,58 +29,83 @@ class Decoder:
         self._compile_seconds = 0.0
 
     def extend(self, params: Any, rows: list[Continuation], options: Options) -> Iterator[float]:
-        """Add tokens to the rows until all have ended. After each chunk, yield the seconds spent.
+        """Add tokens to the rows until all have ended. After each call, yield the seconds spent.
 
         A row that fills the context waits for the others. Then each goes on from its last half
         context of tokens, so that no row's text depends on its neighbours.
         """
-        context = self._model.config.context
-        dials, seeds = Dials.of(options, len(rows)), np.stack([row.seed for row in rows])
-        slots = self._bucket(max(len(row.tokens) for row in rows) + options.max_new_tokens)
-        window, seconds, began = context, 0.0, self._clock()
+        window, seconds, began = self._model.config.context, 0.0, self._clock()
         if options.max_new_tokens == 0:
             yield seconds
         while not all(row.finish_reason for row in rows):
-            state = self._start(params, rows, window, slots)
-            # The last token drawn needs no slot, hence the 1.
-            ends = [len(row.tokens) + context + 1 - min(len(row.tokens), window) for row in rows]
-            while any(row.wants_more(end) for row, end in zip(rows, ends, strict=True)):
-                arguments = params, state, dials, seeds
-                state, drawn = self._call(decode, (len(rows), slots), *arguments, donate="state")
-                for row, end, tokens in zip(rows, ends, np.asarray(drawn).T.tolist(), strict=True):
-                    row.add(tokens[: end - len(row.tokens)])
+            for _ in self._fill_context(params, rows, options, window):
                 seconds += self._clock() - began
                 yield seconds
                 began = self._clock()
-            window = max(1, context // 2)
+            window = max(1, self._model.config.context // 2)
 
-    def _start(self, params: Any, rows: list[Continuation], window: int, slots: int) -> State:
-        lengths = np.array([min(len(row.tokens), window) for row in rows], np.int32)
-        tokens = np.zeros((len(rows), self._bucket(lengths.max())), np.int32)
+    def _fill_context(
+        self, params: Any, rows: list[Continuation], options: Options, window: int
+    ) -> Iterator[None]:
+        context, width = self._model.config.context, options.speculate
+        dials, seeds = Dials.of(options, len(rows)), np.stack([row.seed for row in rows])
+        guessers = [Guesser(row.tokens) for row in rows]
+        starts = [max(0, len(row.tokens) - window) for row in rows]
+        state, slots = self._start(params, rows, window), 0
+        while True:
+            # The last token drawn needs no slot, hence the 1.
+            used = np.array([len(row.tokens) for row in rows]) - starts - 1
+            left = np.minimum([row.tokens_left for row in rows], context - used)
+            if not left.any():
+                return
+            furthest, goal = used[left > 0].max(), (used + left)[left > 0].max()
+            if slots < min(furthest + max(CHUNK, width + 1), goal):
+                slots = self._bucket(min(goal, furthest + max(FIRST_ROOM, furthest)), steps=4)
+                state = state._replace(cache=self._call(_resized, state.cache, slots=slots))
+            guesses = [guessers[i].guess(width) if width and n else [] for i, n in enumerate(left)]
+            common = params, state, dials, seeds
+            # Checking costs the same for every row, so it pays only if most of them gain.
+            if 2 * sum(map(bool, guesses)) > np.count_nonzero(left) and furthest + width < slots:
+                filled = np.array([guess or [0] * width for guess in guesses], np.int32)
+                state, drawn = self._call(step, *common, filled, donate="state")
+            else:
+                wanted = np.int32(1 if width else min(CHUNK, left.max()))
+                state, drawn = self._call(decode, *common, wanted, donate="state")
+            for row, most, tokens, count in zip(rows, left, *jax.device_get(drawn), strict=True):
+                row.add(tokens[: min(count, most)].tolist())
+            yield
+
+    def _start(self, params: Any, rows: list[Continuation], window: int) -> State:
+        texts = [row.tokens[-window:] for row in rows]
+        positions = np.array([len(text) - 1 for text in texts], np.int32)
+        tokens = np.zeros((len(rows), self._bucket(positions.max())), np.int32)
         seen = np.zeros((len(rows), self._vocab_size), bool)
         for i, row in enumerate(rows):
-            tokens[i, : lengths[i]] = row.tokens[-window:]
+            tokens[i, : positions[i]] = texts[i][:-1]
             seen[i, row.tokens] = True
-        cache, logits = self._call(prefill, tokens.shape, params, tokens, lengths, slots=slots)
-        generated = np.array([row.generated for row in rows], np.int32)
-        state = State(cache, logits, *jax.device_put((lengths, generated, seen)))
+        if positions.any():
+            cache = self._call(prefill, params, tokens)
+        else:
+            cache = self._call(GPT.empty_cache, batch=len(rows), slots=1)
+        last, generated = np.array([[row.tokens[-1], row.generated] for row in rows], np.int32).T
+        state = State(cache, *jax.device_put((last, positions, generated, seen)))
         return jax.block_until_ready(state)  # Or its time would hide behind a compilation.
 
-    def _bucket(self, length: int) -> int:
-        """The next power of two. Each token reads every slot, so the cache fits the request."""
-        power = 1 << (int(length) - 1).bit_length()
-        return min(max(power, SMALLEST_BUCKET), self._model.config.context)
+    def _bucket(self, length: int, steps: int = 1) -> int:
+        """Round up to one of `steps` sizes between a power of two and the next."""
+        unit = max(SMALLEST_BUCKET, (1 << (int(length) - 1).bit_length()) // (2 * steps))
+        return min(-(-max(int(length), 1) // unit) * unit, self._model.config.context)
 
     def _call(
         self,
         function: Callable[..., Any],
-        sizes: tuple[int, ...],
         *arguments: Any,
         donate: str | None = None,
         **static: int,
     ) -> Any:
         """Like `jit`, but with the compiler's time known, to keep it out of the speed."""
-        key = function, sizes, *static.values()
+        leaves, structure = jax.tree.flatten(arguments)
+        key = function, structure, *((x.shape, x.dtype) for x in leaves), *static.values()
         if key not in self._programs:
             began = time.perf_counter()
             bound = functools.partial(function, self._model, **static)
@@ -131,3 +115,8 @@ class Decoder:
 
     def _clock(self) -> float:
         return time.perf_counter() - self._compile_seconds
+
+
+def _resized(_: GPT, cache: Any, slots: int) -> Any:
+    """Each token reads every slot, so the cache is kept little larger than the text."""
+    return resized(cache, slots)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from gptjax.errors import require, require_types
 
 PerId = Float[Array, "batch vocab"]
+MAX_GUESSES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Options:
     """End just before any of these strings."""
     seed: int | None = None
     """Makes the text repeatable. None: different each time."""
+    speculate: int = 0
+    """Guess this many tokens ahead from the text so far. Quicker on text that repeats; try 7."""
 
     def __post_init__(self) -> None:
         require_types(self, "")
@@ -44,6 +47,10 @@ class Options:
         for name in ("max_new_tokens", "temperature", "top_k", "seed"):
             value = getattr(self, name) or 0
             require(0 <= value < math.inf, f"{name} must be 0 or more, not {value}.")
+        require(
+            0 <= self.speculate <= MAX_GUESSES,
+            f"speculate must be between 0 and {MAX_GUESSES}, not {self.speculate}.",
+        )
         for name in ("top_p", "min_p"):
             value = getattr(self, name)
             require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}.")

@@ -74,7 +74,7 @@ def _tensors(config: GPTConfig) -> Iterator[Tensor]:
                     yield Tensor(name, paths, shapes[paths[0]].shape, is_transposed)
 
 
-def read_weights(folder: Path, config: GPTConfig, place: Callable[[np.ndarray], Any]) -> Any:
+def read_weights(folder: Path, config: GPTConfig, place: Callable[[str, np.ndarray], Any]) -> Any:
     """The parameters, each passed through `place` as it is read, so that none is held twice."""
     stored, tensors = _Stored(folder), list(_tensors(config))
     params: dict[str, Any] = {}
@@ -89,7 +89,7 @@ def read_weights(folder: Path, config: GPTConfig, place: Callable[[np.ndarray], 
             array.shape == expected,
             f"{tensor.name} in {folder} has shape {array.shape}; config.json implies {expected}.",
         )
-        parts = map(place, np.split(array, len(tensor.paths), axis=-1))
+        parts = map(place, tensor.paths, np.split(array, len(tensor.paths), axis=-1))
         params.update(zip(tensor.paths, jax.block_until_ready([*parts]), strict=True))
     return unflatten_dict(params, sep="/")
 

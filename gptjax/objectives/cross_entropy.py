@@ -14,12 +14,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from gptjax.mesh import ROWS, WHOLE, per_device
-from gptjax.precision import einsum
+from gptjax.products import einsum
 
 # Logits held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
 CPU_CHUNK_LOGITS = 2**20
 ACCELERATOR_CHUNK_LOGITS = 2**28
-MIN_CHUNK_TOKENS = 256
 VOCAB_MULTIPLE = 128  # Tensor cores are far slower on ragged widths.
 
 
@@ -34,7 +33,8 @@ def cross_entropy(
     """The sum of `weights * -log p(targets)`, differentiable in `hidden` and `unembedding`."""
     if chunk_tokens is None:
         budget = CPU_CHUNK_LOGITS if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_LOGITS
-        chunk_tokens = max(MIN_CHUNK_TOKENS, budget // len(unembedding))
+        # Each chunk also reads the whole table, which should not outweigh its logits.
+        chunk_tokens = max(2 * hidden.shape[-1], budget // len(unembedding))
 
     def on_device(hidden: Array, unembedding: Array, targets: Array, weights: Array) -> Array:
         chunks = [_in_chunks(x, chunk_tokens) for x in (hidden, targets, weights)]

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from gptjax.errors import require
 from gptjax.mesh import ROWS, WHOLE
 from gptjax.model import GPT
-from gptjax.precision import einsum
+from gptjax.products import dot_rows, slice_rows
 from gptjax.progress import Bar
 from gptjax.scoring.packing import Batch, Ids, Request, pack, sliding_windows
 
@@ -109,16 +109,16 @@ def _log_probabilities(
     """Goes through the vocabulary in blocks, so that the logits stay in the processor's cache."""
     x = hidden.reshape(-1, hidden.shape[-1])[sources]
     table = model.bind({"params": params}).unembedding()
-    size = min(block, len(table))
+    vocab = model.config.vocab_size
+    size = min(block, vocab)
 
     def one_block(first: Array) -> tuple[Array, Array, Array]:
-        start = jnp.minimum(first, len(table) - size)  # The last block overlaps the one before.
-        rows = jax.lax.dynamic_slice_in_dim(table, start, size)
-        logits = einsum("td,vd->tv", x, rows, model.dtype)
+        start = jnp.minimum(first, vocab - size)  # The last block overlaps the one before.
+        logits = dot_rows(x, slice_rows(table, start, size), model.dtype)
         logits = jnp.where(start + jnp.arange(size) >= first, logits, -jnp.inf)
         target = logits[jnp.arange(len(x)), jnp.clip(targets - start, 0, size - 1)]
         return jax.nn.logsumexp(logits, axis=-1), logits.max(axis=-1), target
 
-    log_totals, bests, candidates = jax.lax.map(one_block, jnp.arange(0, len(table), size))
+    log_totals, bests, candidates = jax.lax.map(one_block, jnp.arange(0, vocab, size))
     target = candidates[targets // size, jnp.arange(len(x))]
     return target - jax.nn.logsumexp(log_totals, axis=0), target == bests.max(axis=0)

@@ -13,12 +13,12 @@ from gptjax.training.layout import Layout
 from gptjax.training.optimizer import learning_rate
 from gptjax.training.step import Inputs
 
-CPU_FLOPS_PER_CALL = 2e11  # About two seconds on two cores, which is how long Ctrl-C may take.
+CPU_FLOPS_PER_CALL = 1.6e12  # About ten seconds on two cores, which is how long Ctrl-C may take.
 MAX_STEPS_PER_CALL = 25
 
 
 def steps_per_call(config: Config, parameters: int, layout: Layout) -> int:
-    """On a CPU, XLA maps its scratch memory anew for each call, which can take a third of a small
+    """On a CPU, XLA maps its scratch memory anew for each call, which can take a third of a
     step's time. Several steps in one call share that cost. Accelerators do not have it."""
     flops = 6 * parameters * config.train.batch_size * config.window
     several = int(np.clip(CPU_FLOPS_PER_CALL / flops, 1, MAX_STEPS_PER_CALL))

@@ -11,6 +11,8 @@ from gptjax.mesh import BATCH_AXIS, WHOLE, make_mesh
 from gptjax.objectives import Batch
 from gptjax.training.step import Inputs
 
+CPU_MICRO_BATCH_TOKENS = 1024  # More would spill out of the processor's cache.
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -34,6 +36,9 @@ class Layout:
         )
         share = batch // devices
         micro = min(config.train.micro_batch_size or share, share)
+        if not config.train.micro_batch_size and available[0].platform == "cpu":
+            most = max(1, CPU_MICRO_BATCH_TOKENS // config.window)
+            micro = max(rows for rows in range(1, min(most, share) + 1) if share % rows == 0)
         require(
             share % micro == 0,
             f"train.micro_batch_size={micro} does not divide the {share} sequences that each "

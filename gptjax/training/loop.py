@@ -3,13 +3,14 @@
 import collections
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import optax
 
 from gptjax.config import Config
-from gptjax.objectives import Objective
+from gptjax.objectives import Objective, Params
 from gptjax.progress import Bar
 from gptjax.runs.checkpoints import Parts, Saver, restore
 from gptjax.runs.directory import Run
@@ -34,16 +35,19 @@ def fit(
     train, start = config.train, run.latest_step()
     extended_at = run.read_manifest().extended_at
     stepper = Stepper(objective, make_optimizer(config.optim), config.seed)
-    state = _first_state(stepper, layout, run, base)
+    init = jax.jit(stepper.init, donate_argnums=0, out_shardings=layout.replicated)
+    shapes = init.eval_shape(None)
     frozen = jax.device_put(objective.frozen(), layout.replicated)
 
-    stack_size = steps_per_call(config, optax.tree.size(state.params), layout)
+    stack_size = steps_per_call(config, optax.tree.size(shapes.params), layout)
     feed = Feed(objective, config, layout, stack_size, max(extended_at, default=0))
-    take_steps = (
-        jax.jit(stepper.steps, donate_argnums=0, out_shardings=layout.replicated)
-        .lower(state, frozen, feed.inputs(feed.steps_from(start)), np.int32(1))
-        .compile()
+    traced = jax.jit(stepper.steps, donate_argnums=0, out_shardings=layout.replicated).lower(
+        shapes, frozen, feed.inputs(feed.steps_from(start)), np.int32(1)
     )
+    with ThreadPoolExecutor(1, "gptjax-compile") as pool:
+        compiling = pool.submit(traced.compile)
+        state = _restored(run, shapes, layout) if start else init(_weights_of(base, layout))
+    take_steps = compiling.result()
     losses, best_step = run.val_losses(), run.best_step()
     best = losses[best_step] if best_step else math.inf
 
@@ -84,12 +88,13 @@ def fit(
     return None
 
 
-def _first_state(stepper: Stepper, layout: Layout, run: Run, base: SavedModel | None) -> State:
-    init = jax.jit(stepper.init, donate_argnums=0, out_shardings=layout.replicated)
-    if not (step := run.latest_step()):
-        return init(base.params(np.float32, layout.replicated) if base else None)
-    log.info(f"Resuming from step {step:,}.")
-    parts = restore(run, step, _to_parts(init.eval_shape(None)), layout.replicated)
+def _weights_of(base: SavedModel | None, layout: Layout) -> Params:
+    return base and base.params(lambda _, x: jax.device_put(x.astype("f4"), layout.replicated))
+
+
+def _restored(run: Run, shapes: State, layout: Layout) -> State:
+    log.info(f"Resuming from step {run.latest_step():,}.")
+    parts = restore(run, run.latest_step(), _to_parts(shapes), layout.replicated)
     return State(parts["params"], **parts["training"])
 
 

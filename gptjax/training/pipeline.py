@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from gptjax.attention import best_kernel, usable_kernel
+from gptjax.compiling import keep_compiled_programs
 from gptjax.config import Config
 from gptjax.data.prepare import Tokens, prepare
 from gptjax.errors import require
@@ -43,9 +44,10 @@ def train(
     make_objective: Callable[[GPT, Tokens, Config], Objective] = Pretrain,
 ) -> Outcome:
     """Start, resume or extend a run. Without `config.out`, a new one is called runs/`name`."""
+    keep_compiled_programs()
     config, base = starting_point(config)
     layout = Layout.of(config)
-    dtype = np.dtype(compute_dtype(config.train.precision, layout.device))
+    dtype = np.dtype(compute_dtype(config.train.precision, layout.device, training=True))
     kernel = usable_kernel(
         best_kernel(layout.device), dtype, config.window, config.model.head_width
     )

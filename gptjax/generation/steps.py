@@ -1,0 +1,84 @@
+"""What the device runs: one pass over the prompts, then a few tokens at a time from the cache."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from gptjax.cache import Cache
+from gptjax.generation.sampling import Dials, next_token
+from gptjax.model import GPT
+
+CHUNK = 16  # Tokens between visits to the host, where text is shown and endings are noticed.
+
+
+class State(NamedTuple):
+    cache: Cache
+    token: Int[Array, " batch"]
+    """The last of each text, which the model has yet to read."""
+    position: Int[Array, " batch"]
+    generated: Int[Array, " batch"]
+    seen: Bool[Array, "batch vocab"]
+
+
+class Drawn(NamedTuple):
+    tokens: Int[Array, "batch time"]
+    counts: Int[Array, " batch"]
+    """How many tokens at the start of each row are part of its text."""
+
+
+def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"]) -> Cache | None:
+    """Read prompts that are padded on the right. Decoding overwrites the padding's slots."""
+    return model.bind({"params": params}).hidden(tokens, cache=model.empty_cache(*tokens.shape))[1]
+
+
+def step(
+    model: GPT,
+    params: Any,
+    state: State,
+    dials: Dials,
+    seeds: Array,
+    guesses: Int[Array, "batch guess"],
+) -> tuple[State, Drawn]:
+    """Draw one token, and one more for each of the `guesses` that turns out right.
+
+    A token is drawn after every guess, with the random number that it would have had anyway. It
+    counts only if all guesses before it were drawn too, so guessing never changes the text.
+    """
+    tokens = jnp.concatenate([state.token[:, None], guesses], axis=1)
+    rows, ahead = jnp.arange(len(tokens)), jnp.arange(tokens.shape[1])
+    ids = jnp.arange(state.seen.shape[1])
+    last_slot = state.cache[0].keys.shape[2] - 1  # Rows that have ended run on, and are ignored.
+    positions = jnp.minimum(state.position[:, None] + ahead, last_slot)
+    logits, cache = model.bind({"params": params})(tokens, positions, cache=state.cache)
+
+    def draw(i: int | Array, logits: Array) -> tuple[Array, Array]:
+        seen = state.seen | (jnp.where(ahead <= i, tokens, -1)[:, :, None] == ids).any(axis=1)
+        keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in)(keys, state.generated + i)
+        return next_token(logits[:, : len(ids)], seen, dials, keys), seen
+
+    drawn, seen = jax.vmap(draw, (0, 1), out_axes=1)(ahead, logits)
+    right = jnp.cumprod(drawn[:, :-1] == guesses, axis=1).sum(axis=1)
+    counts = right + 1
+    position, generated = state.position + counts, state.generated + counts
+    after = State(cache, drawn[rows, right], position, generated, seen[rows, right])
+    return after, Drawn(drawn, counts)
+
+
+def decode(
+    model: GPT, params: Any, state: State, dials: Dials, seeds: Array, wanted: Array
+) -> tuple[State, Drawn]:
+    """Draw at least `wanted` tokens in every row, and at most CHUNK."""
+    rows = len(state.token)
+
+    def one_token(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, _ = step(model, params, carry[0], dials, seeds, jnp.zeros((rows, 0), jnp.int32))
+        return state, carry[1].at[:, i].set(state.token)
+
+    # A GPU would report to the host after every round of a loop whose length is not fixed.
+    count = wanted if jax.default_backend() == "cpu" else CHUNK
+    tokens = jnp.zeros((rows, CHUNK), jnp.int32)
+    state, tokens = jax.lax.fori_loop(0, count, one_token, (state, tokens))
+    return state, Drawn(tokens, jnp.full(rows, count))
