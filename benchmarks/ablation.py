@@ -11,12 +11,11 @@ import functools
 import tempfile
 from dataclasses import replace
 
-import optax
+import jax
 from contest import heading, row
 
 import gptjax
 from gptjax.config import DataConfig, TokenizerConfig, load_config
-from gptjax.model import GPT
 
 FIRST_RATES = {"gpt2": 0.004, "fast": 0.008}
 HIDDEN_WIDTHS = {"gpt2": 384, "fast": 272}  # Makes up for the positions and biases.
@@ -40,7 +39,7 @@ def bits_per_byte(name: str, path: str, rate: float, steps: int) -> float:
             optim=replace(preset.optim, lr=rate),
         )
         bits = gptjax.train(config).metrics["val_bpb"]
-        size = optax.tree.size(GPT(gptjax.load(out).model.config).parameter_shapes())
+        size = sum(x.size for x in jax.tree.leaves(gptjax.load(out).params))
     tokens = steps * config.train.batch_size * config.window
     row(path.split("/")[-1], name, f"{size:,}", f"{tokens:,}", f"{rate:g}", f"{bits:.4f}")
     return bits

@@ -60,6 +60,23 @@ def test_samples_follow_the_model_and_never_the_padding():
     assert ((counts - expected) ** 2 / expected).sum() < 73  # Chi-squared, 39 degrees, p = 0.001.
 
 
+def test_draws_follow_the_probabilities_across_blocks():
+    ids, p, count = [0, 255, 256, 600, 601, 999], np.array([1, 2, 3, 4, 5, 5]) / 20, 4000
+    logits = np.full((count, 1000), -np.inf, np.float32)
+    logits[:, ids] = np.log(p)
+    keys = jax.random.split(jax.random.key(0), count)
+
+    def counts(temperature):
+        dials = Dials.of(Options(temperature=temperature), count)
+        return np.bincount(jax.jit(next_token)(logits, logits > 0, dials, keys), minlength=1000)[
+            ids
+        ]
+
+    assert counts(1).sum() == count
+    assert ((counts(1) - p * count) ** 2 / (p * count)).sum() < 20.5  # 5 degrees, p = 0.001.
+    assert counts(0).tolist() == [0, 0, 0, 0, count, 0]  # Of equals, the first.
+
+
 def test_new_lengths_and_settings_do_not_compile(caplog):
     lm = random_lm(dataclasses.replace(GPT2_BLOCK, context=256))
     with jax.log_compiles():

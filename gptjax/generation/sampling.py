@@ -14,6 +14,7 @@ from gptjax.errors import require, require_types
 
 PerId = Float[Array, "batch vocab"]
 MAX_GUESSES = 32
+BLOCK = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,15 +89,20 @@ def next_token(
 ) -> Int[Array, " batch"]:
     penalty = dials.repetition_penalty
     logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    p = probabilities(logits, dials)
-    # One random number for a row, not one for each id: the first whose running total reaches it.
-    totals = p.cumsum(axis=-1)
-    mark = jax.vmap(jax.random.uniform)(keys)[:, None] * totals[:, -1:]
-    is_drawn = (totals >= mark) & (p > 0) & (dials.temperature > 0)
+    is_greedy = dials.temperature == 0
     is_best = logits == logits.max(axis=-1, keepdims=True)
-    ids, none = jnp.arange(p.shape[-1]), p.shape[-1]
-    drawn, best = (jnp.where(chosen, ids, none).min(axis=-1) for chosen in (is_drawn, is_best))
-    return jnp.where(drawn < none, drawn, best)
+    p = jnp.where(is_greedy, is_best, probabilities(logits, dials))
+    # A running total over the vocabulary is slow, so draw a block of ids and then one in it.
+    blocks = jnp.pad(p, [(0, 0), (0, -p.shape[1] % BLOCK)]).reshape(len(p), -1, BLOCK)
+    marks = jnp.where(is_greedy, 0, jax.vmap(lambda key: jax.random.uniform(key, (2,)))(keys))
+    block = _draw(blocks.sum(axis=-1), marks[:, :1])
+    return block * BLOCK + _draw(blocks[jnp.arange(len(p)), block], marks[:, 1:])
+
+
+def _draw(weights: Float[Array, "batch choice"], mark: Float[Array, "batch 1"]) -> Array:
+    """The first choice whose running total reaches the share `mark` of the whole."""
+    totals = jnp.where(weights > 0, weights.cumsum(axis=-1), -1)
+    return jnp.argmax(totals >= mark * totals.max(axis=-1, keepdims=True), axis=-1)
 
 
 def probabilities(logits: PerId, dials: Dials) -> PerId:

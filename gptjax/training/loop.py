@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
-import optax
 
 from gptjax.config import Config
 from gptjax.objectives import Objective, Params
@@ -39,7 +38,8 @@ def fit(
     shapes = init.eval_shape(None)
     frozen = jax.device_put(objective.frozen(), layout.replicated)
 
-    stack_size = steps_per_call(config, optax.tree.size(shapes.params), layout)
+    parameters = sum(x.size for x in jax.tree.leaves(shapes.params))
+    stack_size = steps_per_call(config, parameters, layout)
     feed = Feed(objective, config, layout, stack_size, max(extended_at, default=0))
     traced = jax.jit(stepper.steps, donate_argnums=0, out_shardings=layout.replicated).lower(
         shapes, frozen, feed.inputs(feed.steps_from(start)), np.int32(1)
