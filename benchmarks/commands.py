@@ -12,11 +12,16 @@ PEER_SCRIPT = """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
+class AtOnce(TextStreamer):  # The original waits for the end of a word.
+    def put(self, ids):
+        if ids.ndim == 1:
+            print(tokenizer.decode(ids), end="", flush=True)
+
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model.to("cuda" if torch.cuda.is_available() else "cpu").generate(
     **tokenizer("import", return_tensors="pt").to(model.device),
-    max_new_tokens=100, do_sample=True, streamer=TextStreamer(tokenizer, skip_prompt=True),
+    max_new_tokens=100, do_sample=True, streamer=AtOnce(tokenizer),
 )
 """
 
@@ -65,7 +70,7 @@ def presets(arena: Arena, texts: list[Path], seeds: int) -> None:
         heading("To a trained model", "Text", "Contestant", *columns)
     for text in texts:
         recipe = arena.peer("recipe", path=str(text))
-        contestants = {"transformers, nanoGPT's recipe": [recipe]}
+        contestants = {"transformers, nanoGPT's recipe, float32": [recipe]}
         for preset in ("quick", "shakespeare"):
             flags = f"--config={preset}", f"--data.path={text}"
             for jax, python in arena.pythons.items():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 Result = dict[str, Any]
 
 

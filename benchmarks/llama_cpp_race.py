@@ -1,11 +1,10 @@
 """llama.cpp's own benchmark, on the GPT-2 weights that the others decode."""
 
 import json
-import os
 from pathlib import Path
 
 import safetensors.numpy
-from contest import Arena, Result
+from contest import CORES, Arena, Result
 
 
 def decode(arena: Arena, programs: Path, folder: Path, tokens: int) -> dict[str, Result]:
@@ -15,7 +14,7 @@ def decode(arena: Arena, programs: Path, folder: Path, tokens: int) -> dict[str,
     arena.run([str(programs / "llama-quantize"), *files.values(), "Q8_0"])
     results = {}
     for mode, file in files.items():
-        flags = f"-p 0 -n {tokens} -r 3 -t {os.cpu_count()} -o json".split()
+        flags = f"-p 0 -n {tokens} -r 3 -t {CORES} -o json".split()
         output = arena.run([str(programs / "llama-bench"), "-m", file, *flags])
         rates = json.loads(output)[0]["samples_ts"] if output else []
         results[f"llama.cpp, {mode}"] = {"rate": max(rates)} if rates else {}

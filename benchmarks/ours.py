@@ -2,12 +2,12 @@
 
 import json
 import math
-import os
+import statistics
 import sys
 from pathlib import Path
 
 import jax
-from contest import Result, seconds_for, serve
+from contest import CORES, Result, seconds_for, serve
 
 import gptjax
 from gptjax.cli import main
@@ -32,7 +32,7 @@ def machine() -> Result:
     return result | {
         **{f"FLOP/s in {dtype}": flops(dtype) for dtype in ("float32", "bfloat16")},
         "name": f"JAX {jax.__version__}",
-        "device": f"{os.cpu_count()} CPU cores" if on_cpu else device.device_kind,
+        "device": f"{CORES} CPU cores" if on_cpu else device.device_kind,
         "on_cpu": on_cpu,
         "has_bfloat16": compute_dtype("auto", device, training=True) == "bfloat16",
     }
@@ -43,7 +43,9 @@ def train(flags: list[str], out: str) -> Result:
     if status := main(["train", *flags, f"--out={out}", "--mesh.data=1"]):
         sys.exit(status)
     lines = [*map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())]
-    rate = max(line.get("tokens_per_s", 0) for line in lines)
+    rates = [line["tokens_per_s"] for line in lines if "tokens_per_s" in line]
+    # An accelerator's results are read late, which can shift time from one stretch to the next.
+    rate = max(rates) if jax.default_backend() == "cpu" else statistics.median(rates)
     return {"rate": rate, "nats_per_byte": lines[-1]["val_bpb"] * math.log(2)}
 
 

@@ -40,7 +40,7 @@ COLUMNS = "Tokens/s", "To the peer in float32", "To its best", "Of the ceiling",
 
 def train(arena: Arena) -> None:
     heading("Training", "Shape, context, batch", "Contestant", *COLUMNS)
-    dtypes = ["float32"] * arena.on_cpu + ["bfloat16"] * arena.has_bfloat16 or ["float32"]
+    dtypes = _dtypes(arena)
     for name, (sizes, batch, steps) in (CPU_SHAPES if arena.on_cpu else GPU_SHAPES).items():
         vocab, context, layers, heads, width = sizes
         folder = _write_tokenizer(arena.new_folder(), vocab)
@@ -79,13 +79,11 @@ def decode(arena: Arena, llama_cpp: Path | None) -> None:
         for batch in (1, 16):
             job = {"folder": str(folder), "prompt": PROMPT, "batch": batch, "tokens": NEW_TOKENS}
             # Without units for it, bfloat16 can still pay in one row, by halving what is read.
-            halves = ["bfloat16"] * (arena.has_bfloat16 or batch == 1)
-            dtypes = ["float32"] * arena.on_cpu + halves or ["float32"]
+            dtypes = _dtypes(arena) + ["bfloat16"] * (batch == 1 and not arena.has_bfloat16)
             results = {
                 f"gptjax, {jax}, {mode}": arena.ours(python, "decode", **job, mode=mode)
                 for jax, python in arena.pythons.items()
-                for mode in [*dtypes, "int8"]
-                if mode != "bfloat16" or arena.has_bfloat16
+                for mode in [*_dtypes(arena), "int8"]
             }
             for mode in (mode for dtype in dtypes for mode in _peer_modes(arena, dtype)):
                 results[f"transformers, {mode}"] = arena.peer("decode", **job, mode=mode)
@@ -99,6 +97,12 @@ def decode(arena: Arena, llama_cpp: Path | None) -> None:
                 for dtype, size in BYTES.items()
             }
             _report(f"{name}, {batch}", results, limits)
+
+
+def _dtypes(arena: Arena) -> list[str]:
+    if not arena.has_bfloat16:
+        return ["float32"]
+    return ["float32", "bfloat16"] if arena.on_cpu else ["bfloat16"]
 
 
 def _peer_modes(arena: Arena, dtype: str) -> list[str]:
@@ -134,5 +138,5 @@ def _report(title: str, results: dict[str, Result], limits: dict[str, float]) ->
             ),
             f"{rate / limits[dtype]:.0%}",
             f"{result['memory'] / 1e9:.1f}" if "memory" in result else "",
-            *([f"{result['compiling']:.0f}"] if "compiling" in result else []),
+            *([f"{max(0, result['compiling']):.0f}"] if "compiling" in result else []),
         )

@@ -15,6 +15,8 @@ PLAIN_TYPES: dict[Any, tuple[Any, str]] = {
     bool: (bool, "True or False"),
 }
 
+NOT_FINITE = "The model gives NaN or infinity: its weights are damaged, or its training diverged."
+
 
 class UserError(ValueError):
     """A mistake the user can mend. The message names the cause and the cure."""

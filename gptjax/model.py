@@ -23,8 +23,9 @@ from jaxtyping import Array, Float, Int
 from gptjax.attention import Kernel, Segments, attend
 from gptjax.cache import Cache, LayerCache, empty_cache
 from gptjax.errors import nearest_divisor, require, require_positive, require_types
+from gptjax.matrices import Embedding, Linear
 from gptjax.positions import RotaryScaling, angles, rotate, sinusoids
-from gptjax.products import Table, dot_rows, linear, look_up
+from gptjax.products import dot_rows, look_up
 
 PerToken = Int[Array, "batch time"]
 Stream = Float[Array, "batch time width"]
@@ -114,33 +115,6 @@ class GPTConfig:
     @property
     def biased_projections(self) -> str:
         return self.attention_bias or ("all" if self.bias else "none")
-
-
-class Matrix(nn.Module):
-    """Weights that start out random. For inference they may take a quicker form: see `weights`."""
-
-    shape: tuple[int, int]
-    std: float
-
-    @nn.nowrap
-    def weights(self, name: str) -> Any:
-        def draw() -> Array:
-            return self.std * jax.random.normal(self.make_rng("params"), self.shape)
-
-        return self.variable("params", name, draw).value
-
-
-class Embedding(Matrix):
-    @nn.compact
-    def __call__(self) -> Table:
-        return self.weights("embedding")
-
-
-class Linear(Matrix):
-    @nn.compact
-    def __call__(self, x: Stream, bias: bool, dtype: DTypeLike) -> Stream:
-        y = linear(x, self.weights("kernel"), dtype)
-        return y + self.param("bias", nn.zeros, self.shape[1:]).astype(y.dtype) if bias else y
 
 
 class Layer(nn.Module):

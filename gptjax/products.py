@@ -50,7 +50,7 @@ def dot_rows(x: Float[Array, "*batch in"], table: Table, dtype: DTypeLike) -> Ar
         scaled = tokens * table.column_scale
         y = _dot_int8(scaled, table.values) if on_cpu else dot_rows(scaled, table.values, dtype)
         y = y * table.row_scale + (tokens * table.mean_row).sum(axis=-1, keepdims=True)
-    elif on_cpu and len(tokens) <= FEW_TOKENS and dtype == jnp.float32:
+    elif on_cpu and len(tokens) <= FEW_TOKENS and jnp.dtype(dtype) == jnp.float32:
         # The CPU's kernels rearrange their second operand first, so that should be the small one.
         # Without the barrier, XLA would swap them back.
         y = jax.lax.optimization_barrier(einsum("oi,ti->ot", table, tokens, dtype)).T
@@ -89,7 +89,8 @@ def einsum(
     equation: str, a: Array, b: Array, dtype: DTypeLike, result: DTypeLike = jnp.float32
 ) -> Array:
     """A product of operands rounded to `dtype`, summed in float32."""
-    product = _einsum if result == dtype else _widening_einsum
+    widens = jnp.dtype(result) != jnp.dtype(dtype)
+    product = _widening_einsum if widens and jax.default_backend() == "cpu" else _einsum
     return product(equation, result, a.astype(dtype), b.astype(dtype))
 
 
@@ -101,7 +102,7 @@ def _einsum(equation: str, result: DTypeLike, a: Array, b: Array) -> Array:
 def _rounded_gradients(
     equation: str, result: DTypeLike, operands: tuple[Array, Array], gradient: Array
 ) -> tuple[Array, Array]:
-    """JAX would multiply by the float32 gradient, which leaves the bfloat16 units idle."""
+    """JAX would multiply by the float32 gradient, which leaves a CPU's bfloat16 units idle."""
     a, b = operands
     left, right, out = equation.replace("->", ",").split(",")
     gradient = gradient.astype(a.dtype)

@@ -23,11 +23,12 @@ class Weights:
     def plain(self) -> Any:
         """As Linen has them, apart from any that are quantised. The caller may change them."""
         if any(isinstance(x, Rows) for x in jax.tree.leaves(self._params, _is_arranged)):
-            self._params = jax.tree.map(
-                lambda x: x.values.T if isinstance(x, Rows) else x,
-                self._params,
-                is_leaf=_is_arranged,
-            )
+            with jax.ensure_compile_time_eval():  # The caller may be inside `jit`.
+                self._params = jax.tree.map(
+                    lambda x: x.values.T if isinstance(x, Rows) else x,
+                    self._params,
+                    is_leaf=_is_arranged,
+                )
         return self._params
 
     def arranged(self) -> Any:

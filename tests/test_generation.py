@@ -109,6 +109,23 @@ def test_changed_parameters_are_the_ones_that_generate(trained_run):
     assert generate() == before
 
 
+def test_parameters_first_read_inside_jit_stay_usable(trained_run):
+    lm, tokens = gptjax.load(trained_run), np.array([[5, 6, 7]])
+    before = lm.generate("The cat", max_new_tokens=12, temperature=0)
+    logits = jax.jit(lambda tokens: lm.model.apply({"params": lm.params}, tokens))(tokens)
+    expected = reference.forward(lm.model.config, jax.device_get(lm.params), tokens[0])
+    np.testing.assert_allclose(logits[0], expected, atol=1e-4)
+    assert lm.generate("The cat", max_new_tokens=12, temperature=0) == before
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_nan_weights_give_an_error_and_no_text(trained_run, temperature):
+    lm = gptjax.load(trained_run)
+    lm.params["final_norm"]["scale"] *= np.nan
+    with pytest.raises(UserError, match="NaN"):
+        lm.generate("The cat", max_new_tokens=12, temperature=temperature)
+
+
 def test_int8_keeps_a_trained_models_text_and_score(trained_run):
     exact, small = gptjax.load(trained_run), gptjax.load(trained_run, quantize="int8")
     before, after = (gptjax.evaluate(lm)["perplexity"] for lm in (exact, small))

@@ -5,8 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import GPT2_BLOCK, LLAMA_BLOCK, assert_trees_close, random_params, random_tokens
+from helpers import (
+    GPT2_BLOCK,
+    LLAMA_BLOCK,
+    assert_trees_close,
+    needs_cpu,
+    random_params,
+    random_tokens,
+)
 
+from gptjax.errors import UserError
 from gptjax.model import GPT
 from gptjax.products import Rows, dot_rows, einsum, linear, look_up, slice_rows
 from gptjax.weights import Weights, arrange, to_int8
@@ -55,6 +63,7 @@ def test_rows_of_an_int8_table():
     assert np.array_equal(unrounded(slice_rows(table, 5, 7)), unrounded(table)[5:12])
 
 
+@needs_cpu
 def test_bfloat16_gradients_are_close_and_multiply_no_float32():
     a, b = normal(2, 3, 5, 8), normal(2, 3, 7, 8, seed=1)
 
@@ -86,6 +95,13 @@ def test_an_int8_model_equals_numpy_on_the_rounded_weights(config):
     np.testing.assert_allclose(logits, expected, atol=5e-3)
     before, after = (sum(x.nbytes for x in jax.tree.leaves(tree)) for tree in (params, small))
     assert after < before / 2
+
+
+@pytest.mark.parametrize("change", [{"context": 64}, {"vocab_size": 60}, {"n_hidden": 8}])
+def test_parameters_of_another_shape_are_refused(change):
+    model = GPT(dataclasses.replace(GPT2_BLOCK, **change))
+    with pytest.raises(UserError, match="has shape"):
+        jax.eval_shape(model.apply, {"params": random_params(GPT2_BLOCK)}, np.zeros((1, 2), "i4"))
 
 
 def test_weights_are_rearranged_once_and_come_back_as_they_were():

@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from gptjax.generation.sampling import Options
+from gptjax.errors import NOT_FINITE, require
+from gptjax.generation.sampling import NO_TOKEN, Options
 from gptjax.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -39,6 +40,7 @@ class Continuation:
         for token in tokens:
             if self.finish_reason:
                 return
+            require(token != NO_TOKEN, NOT_FINITE)
             if token in self._tokenizer.stop_ids:
                 return self._finish("stop")
             self.tokens.append(token)

@@ -15,6 +15,7 @@ from gptjax.errors import require, require_types
 PerId = Float[Array, "batch vocab"]
 MAX_GUESSES = 32
 BLOCK = 256
+NO_TOKEN = -1  # What NaN logits give.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +97,8 @@ def next_token(
     blocks = jnp.pad(p, [(0, 0), (0, -p.shape[1] % BLOCK)]).reshape(len(p), -1, BLOCK)
     marks = jnp.where(is_greedy, 0, jax.vmap(lambda key: jax.random.uniform(key, (2,)))(keys))
     block = _draw(blocks.sum(axis=-1), marks[:, :1])
-    return block * BLOCK + _draw(blocks[jnp.arange(len(p)), block], marks[:, 1:])
+    within = blocks[jnp.arange(len(p)), block]
+    return jnp.where(within.sum(axis=-1) > 0, block * BLOCK + _draw(within, marks[:, 1:]), NO_TOKEN)
 
 
 def _draw(weights: Float[Array, "batch choice"], mark: Float[Array, "batch 1"]) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
-from gptjax.errors import require
+from gptjax.errors import NOT_FINITE, require
 from gptjax.mesh import ROWS, WHOLE
 from gptjax.model import GPT
 from gptjax.products import dot_rows, slice_rows
@@ -23,7 +23,6 @@ from gptjax.scoring.packing import Batch, Ids, Request, pack, sliding_windows
 # Tokens in a device's batch, and ids in a block of the vocabulary.
 CPU_SIZES = 1024, 512
 ACCELERATOR_SIZES = 8192, 8192
-NOT_FINITE = "The model gives NaN or infinity: its weights are damaged, or its training diverged."
 
 log = logging.getLogger(__name__)
 

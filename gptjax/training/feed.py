@@ -13,7 +13,9 @@ from gptjax.training.layout import Layout
 from gptjax.training.optimizer import learning_rate
 from gptjax.training.step import Inputs
 
-CPU_FLOPS_PER_CALL = 1.6e12  # About ten seconds on two cores, which is how long Ctrl-C may take.
+# Ctrl-C waits for the call under way. Two cores do about 1.5e11 of these a second.
+USUAL_FLOPS_PER_CALL = 5e11
+MOST_FLOPS_FOR_TWO_STEPS = 1.6e12
 MAX_STEPS_PER_CALL = 25
 
 
@@ -21,7 +23,8 @@ def steps_per_call(config: Config, parameters: int, layout: Layout) -> int:
     """On a CPU, XLA maps its scratch memory anew for each call, which can take a third of a
     step's time. Several steps in one call share that cost. Accelerators do not have it."""
     flops = 6 * parameters * config.train.batch_size * config.window
-    several = int(np.clip(CPU_FLOPS_PER_CALL / flops, 1, MAX_STEPS_PER_CALL))
+    fewest = 2 if 2 * flops <= MOST_FLOPS_FOR_TWO_STEPS else 1
+    several = int(np.clip(USUAL_FLOPS_PER_CALL / flops, fewest, MAX_STEPS_PER_CALL))
     return 1 if layout.is_accelerated else several
 
 

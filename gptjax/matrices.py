@@ -1,0 +1,42 @@
+"""Linen's Embed and Dense, for weights that may be in one of the forms of `products`."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+from gptjax.errors import require
+from gptjax.products import Int8Rows, Rows, Table, linear
+
+
+class Matrix(nn.Module):
+    shape: tuple[int, int]
+    std: float
+    """Of the initial weights."""
+
+    @nn.nowrap
+    def weights(self, name: str) -> Any:
+        def draw() -> Array:
+            return self.std * jax.random.normal(self.make_rng("params"), self.shape)
+
+        weights = self.variable("params", name, draw).value
+        shape = weights.values.shape if isinstance(weights, Rows | Int8Rows) else weights.shape
+        if name == "kernel" and isinstance(weights, Rows | Int8Rows):
+            shape = shape[::-1]
+        require(shape == self.shape, f"{'/'.join(self.path)} has shape {shape}, not {self.shape}.")
+        return weights
+
+
+class Embedding(Matrix):
+    @nn.compact
+    def __call__(self) -> Table:
+        return self.weights("embedding")
+
+
+class Linear(Matrix):
+    @nn.compact
+    def __call__(self, x: Array, bias: bool, dtype: DTypeLike) -> Array:
+        y = linear(x, self.weights("kernel"), dtype)
+        return y + self.param("bias", nn.zeros, self.shape[1:]).astype(y.dtype) if bias else y
