@@ -9,6 +9,6 @@ config = replace(
     tiny,
     data=load_config("shakespeare").data,
     model=replace(tiny.model, n_layer=1, n_embd=96, n_hidden=192),
-    train=replace(tiny.train, steps=45),
+    train=replace(tiny.train, steps=38),
     optim=replace(tiny.optim, lr=0.025, beta1=0.7),
 )

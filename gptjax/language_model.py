@@ -114,7 +114,9 @@ class LanguageModel:
                 raise UserError(f"The prompt {prompt[:40]!a} is not valid Unicode.") from error
             seed = np.random.SeedSequence(entropy, spawn_key=(digest, repeats[prompt]))
             repeats[prompt] += 1
-            rows.append(Continuation(self.tokenizer, prompt, options, seed.generate_state(2)))
+            rows.append(
+                Continuation(self.tokenizer, prompt, options, seed.generate_state(2, np.uint64))
+            )
         return rows
 
 

@@ -10,7 +10,6 @@ Training, scoring and generation all call this one module. Dropout acts when `ap
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any, Literal
 
@@ -287,9 +286,8 @@ class GPT(Layer):
 
     @nn.nowrap
     def parameter_shapes(self) -> Any:
-        tokens = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-        init = functools.partial(self.clone(kernel="plain").init, jax.random.key(0))
-        return jax.eval_shape(init, tokens)["params"]
+        key, tokens = jax.eval_shape(jax.random.key, 0), jax.ShapeDtypeStruct((1, 1), jnp.int32)
+        return jax.eval_shape(self.clone(kernel="plain").init, key, tokens)["params"]
 
     @nn.nowrap
     def empty_cache(self, batch: int, slots: int) -> Cache:

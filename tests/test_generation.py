@@ -64,11 +64,12 @@ def test_draws_follow_the_probabilities_across_blocks():
     ids, p, count = [0, 255, 256, 600, 601, 999], np.array([1, 2, 3, 4, 5, 5]) / 20, 4000
     logits = np.full((count, 1000), -np.inf, np.float32)
     logits[:, ids] = np.log(p)
-    keys = jax.random.split(jax.random.key(0), count)
+    marks = np.random.default_rng(0).random((count, 2), np.float32)
+    marks[:2] = [[0], [1]]
 
     def counts(temperature):
         dials = Dials.of(Options(temperature=temperature), count)
-        return np.bincount(jax.jit(next_token)(logits, logits > 0, dials, keys), minlength=1000)[
+        return np.bincount(jax.jit(next_token)(logits, logits > 0, dials, marks), minlength=1000)[
             ids
         ]
 
@@ -180,8 +181,8 @@ def test_filters_equal_sorting():
 )
 def test_the_limits_are_greedy(options):
     logits = np.float32(np.random.default_rng(0).normal(size=(20, 99)) * 30)
-    dials, keys = Dials.of(Options(**options), 20), jax.random.split(jax.random.key(0), 20)
-    assert np.array_equal(jax.jit(next_token)(logits, logits > 999, dials, keys), logits.argmax(1))
+    dials, marks = Dials.of(Options(**options), 20), np.full((20, 2), 0.7, np.float32)
+    assert np.array_equal(jax.jit(next_token)(logits, logits > 999, dials, marks), logits.argmax(1))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class Continuation:
     def __init__(
         self, tokenizer: Tokenizer, prompt: str, options: Options, seed: np.ndarray
     ) -> None:
-        self.prompt, self.seed = prompt, seed
+        self.prompt, self._seed = prompt, seed
         self.tokens = tokenizer.as_prompt(tokenizer.encode(prompt))
         self.generated = 0
         self.text = ""
@@ -34,6 +34,11 @@ class Continuation:
         return (
             0 if self.finish_reason else min(self._options.max_new_tokens - self.generated, 2**31)
         )
+
+    def marks(self, count: int) -> np.ndarray:
+        """Two random numbers for each of the next tokens, decided by the seed and its place."""
+        bits = np.random.Philox(key=self._seed, counter=self.generated)  # Four to each count.
+        return np.random.Generator(bits).random((count, 4))[:, :2].astype(np.float32)
 
     def add(self, tokens: Iterable[int]) -> None:
         """Take tokens until one of them ends the text."""

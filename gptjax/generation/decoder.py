@@ -48,7 +48,7 @@ class Decoder:
         self, params: Any, rows: list[Continuation], options: Options, window: int
     ) -> Iterator[None]:
         context, width = self._model.config.context, options.speculate
-        dials, seeds = Dials.of(options, len(rows)), np.stack([row.seed for row in rows])
+        dials = Dials.of(options, len(rows))
         guessers = [Guesser(row.tokens) for row in rows]
         starts = [max(0, len(row.tokens) - window) for row in rows]
         state, slots = self._start(params, rows, window), 0
@@ -63,14 +63,16 @@ class Decoder:
                 slots = self._bucket(min(goal, furthest + max(FIRST_ROOM, furthest)), steps=4)
                 state = state._replace(cache=self._call(_resized, state.cache, slots=slots))
             guesses = [guessers[i].guess(width) if width and n else [] for i, n in enumerate(left)]
-            common = params, state, dials, seeds
+            marks = np.stack([row.marks(max(CHUNK, width + 1)) for row in rows])
+            call: tuple[Any, ...]
             # Checking costs the same for every row, so it pays only if most of them gain.
             if 2 * sum(map(bool, guesses)) > np.count_nonzero(left) and furthest + width < slots:
                 filled = np.array([guess or [0] * width for guess in guesses], np.int32)
-                state, drawn = self._call(step, *common, filled, donate="state")
+                call = step, params, state, dials, marks[:, : width + 1], filled
             else:
                 wanted = np.int32(1 if width else min(CHUNK, left.max()))
-                state, drawn = self._call(decode, *common, wanted, donate="state")
+                call = decode, params, state, dials, marks[:, :CHUNK], wanted
+            state, drawn = self._call(*call, donate="state")
             for row, most, tokens, count in zip(rows, left, *jax.device_get(drawn), strict=True):
                 row.add(tokens[: min(count, most)].tolist())
             yield
@@ -87,8 +89,8 @@ class Decoder:
             cache = self._call(prefill, params, tokens)
         else:
             cache = self._call(GPT.empty_cache, batch=len(rows), slots=1)
-        last, generated = np.array([[row.tokens[-1], row.generated] for row in rows], np.int32).T
-        state = State(cache, *jax.device_put((last, positions, generated, seen)))
+        last = np.array([row.tokens[-1] for row in rows], np.int32)
+        state = State(cache, *jax.device_put((last, positions, seen)))
         return jax.block_until_ready(state)  # Or its time would hide behind a compilation.
 
     def _bucket(self, length: int, steps: int = 1) -> int:

@@ -86,8 +86,9 @@ class Dials(NamedTuple):
 
 
 def next_token(
-    logits: PerId, seen: Bool[Array, "batch vocab"], dials: Dials, keys: Array
+    logits: PerId, seen: Bool[Array, "batch vocab"], dials: Dials, marks: Float[Array, "batch 2"]
 ) -> Int[Array, " batch"]:
+    """`marks` are random numbers between 0 and 1."""
     penalty = dials.repetition_penalty
     logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     is_greedy = dials.temperature == 0
@@ -95,7 +96,7 @@ def next_token(
     p = jnp.where(is_greedy, is_best, probabilities(logits, dials))
     # A running total over the vocabulary is slow, so draw a block of ids and then one in it.
     blocks = jnp.pad(p, [(0, 0), (0, -p.shape[1] % BLOCK)]).reshape(len(p), -1, BLOCK)
-    marks = jnp.where(is_greedy, 0, jax.vmap(lambda key: jax.random.uniform(key, (2,)))(keys))
+    marks = jnp.where(is_greedy, 0, marks)
     block = _draw(blocks.sum(axis=-1), marks[:, :1])
     within = blocks[jnp.arange(len(p)), block]
     return jnp.where(within.sum(axis=-1) > 0, block * BLOCK + _draw(within, marks[:, 1:]), NO_TOKEN)

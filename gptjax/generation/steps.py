@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from gptjax.cache import Cache
 from gptjax.generation.sampling import Dials, next_token
 from gptjax.model import GPT
 
+Marks = Float[Array, "batch time 2"]
 CHUNK = 16  # Tokens between visits to the host, where text is shown and endings are noticed.
 
 
@@ -18,7 +19,6 @@ class State(NamedTuple):
     token: Int[Array, " batch"]
     """The last of each text, which the model has yet to read."""
     position: Int[Array, " batch"]
-    generated: Int[Array, " batch"]
     seen: Bool[Array, "batch vocab"]
 
 
@@ -38,12 +38,12 @@ def step(
     params: Any,
     state: State,
     dials: Dials,
-    seeds: Array,
+    marks: Marks,
     guesses: Int[Array, "batch guess"],
 ) -> tuple[State, Drawn]:
     """Draw one token, and one more for each of the `guesses` that turns out right.
 
-    A token is drawn after every guess, with the random number that it would have had anyway. It
+    A token is drawn after every guess, with the random numbers that it would have had anyway. It
     counts only if all guesses before it were drawn too, so guessing never changes the text.
     """
     tokens = jnp.concatenate([state.token[:, None], guesses], axis=1)
@@ -53,28 +53,26 @@ def step(
     positions = jnp.minimum(state.position[:, None] + ahead, last_slot)
     logits, cache = model.bind({"params": params})(tokens, positions, cache=state.cache)
 
-    def draw(i: int | Array, logits: Array) -> tuple[Array, Array]:
+    def draw(i: Array, logits: Array, marks: Array) -> tuple[Array, Array]:
         seen = state.seen | (jnp.where(ahead <= i, tokens, -1)[:, :, None] == ids).any(axis=1)
-        keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-        keys = jax.vmap(jax.random.fold_in)(keys, state.generated + i)
-        return next_token(logits[:, : len(ids)], seen, dials, keys), seen
+        return next_token(logits[:, : len(ids)], seen, dials, marks), seen
 
-    drawn, seen = jax.vmap(draw, (0, 1), out_axes=1)(ahead, logits)
+    drawn, seen = jax.vmap(draw, (0, 1, 1), out_axes=1)(ahead, logits, marks)
     right = jnp.cumprod(drawn[:, :-1] == guesses, axis=1).sum(axis=1)
     counts = right + 1
-    position, generated = state.position + counts, state.generated + counts
-    after = State(cache, drawn[rows, right], position, generated, seen[rows, right])
+    after = State(cache, drawn[rows, right], state.position + counts, seen[rows, right])
     return after, Drawn(drawn, counts)
 
 
 def decode(
-    model: GPT, params: Any, state: State, dials: Dials, seeds: Array, wanted: Array
+    model: GPT, params: Any, state: State, dials: Dials, marks: Marks, wanted: Array
 ) -> tuple[State, Drawn]:
     """Draw at least `wanted` tokens in every row, and at most CHUNK."""
     rows = len(state.token)
+    no_guesses = jnp.zeros((rows, 0), jnp.int32)
 
     def one_token(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, _ = step(model, params, carry[0], dials, seeds, jnp.zeros((rows, 0), jnp.int32))
+        state, _ = step(model, params, carry[0], dials, marks[:, i, None], no_guesses)
         return state, carry[1].at[:, i].set(state.token)
 
     # A GPU would report to the host after every round of a loop whose length is not fixed.
