@@ -1,4 +1,4 @@
-"""The least that learns something: one narrow block, for two seconds. To see that all is well."""
+"""One narrow block on Tiny Shakespeare, in about ten seconds: to see that all is well."""
 
 from dataclasses import replace
 

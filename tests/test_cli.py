@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -13,6 +14,7 @@ import gptjax
 from gptjax.cli import main
 from gptjax.config import DataConfig, TrainConfig, load_config, presets
 from gptjax.errors import UserError
+from gptjax.model import GPT
 
 ROOT = Path(__file__).parent.parent
 SMALL = ["--model.n_layer=1", "--model.n-embd=32", "--model.context=32", "--optim.kind=adamw"]
@@ -148,6 +150,14 @@ def test_help_shows_the_presets_values(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["train", "--config=gpt2", "--help"])
     assert "19073" in capsys.readouterr().out
+
+
+def test_fast_is_gpt2s_size_on_half_the_tokens():
+    fast, gpt2 = load_config("fast"), load_config("gpt2")
+    shapes = GPT(fast.model).parameter_shapes()
+    assert sum(x.size for x in jax.tree.leaves(shapes)) == pytest.approx(124_439_808, rel=0.01)
+    tokens = [c.train.steps * c.train.batch_size * c.window for c in (fast, gpt2)]
+    assert tokens[0] <= tokens[1] / 2
 
 
 def test_presets_are_found_by_name_and_by_path():
