@@ -96,6 +96,11 @@ def seconds_for(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
+def decoding_speed(generate: Callable[[], None], batch: int, tokens: int) -> Result:
+    first, *times = (seconds_for(generate) for _ in range(4 if batch == 1 else 3))
+    return {"rate": batch * tokens / min(times), "compiling": first - min(times)}
+
+
 def serve(jobs: list[Callable[..., Result]], device_memory: Callable[[], int | None]) -> None:
     """A contestant's main: do the job that the arguments name, and print its result."""
     import resource

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
-from contest import CORES, Result, seconds_for, serve
+from contest import CORES, Result, decoding_speed, seconds_for, serve
 
 import gptjax
 from gptjax.cli import main
@@ -59,8 +59,7 @@ def decode(folder: str, prompt: str, batch: int, tokens: int, mode: str) -> Resu
         texts = lm.generate([prompt] * batch, max_new_tokens=tokens, temperature=0)
         assert all(len(text.split()) == tokens for text in texts), "A text ended early."
 
-    first, *times = (seconds_for(generate) for _ in range(4 if batch == 1 else 3))
-    return {"rate": batch * tokens / min(times), "compiling": first - min(times)}
+    return decoding_speed(generate, batch, tokens)
 
 
 if __name__ == "__main__":

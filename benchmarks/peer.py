@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from contest import Result, seconds_for, serve
+from contest import Result, decoding_speed, seconds_for, serve
 
 ON_CPU = not torch.cuda.is_available()
 DEVICE = "cpu" if ON_CPU else "cuda"
@@ -120,8 +120,7 @@ def decode(folder: str, prompt: str, batch: int, tokens: int, mode: str) -> Resu
         out = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
         assert len(out.tolist()[0]) == ids.shape[1] + tokens, "A text ended early."
 
-    first, *times = (seconds_for(generate) for _ in range(4 if batch == 1 else 3))
-    return {"rate": batch * tokens / min(times), "compiling": first - min(times)}
+    return decoding_speed(generate, batch, tokens)
 
 
 if __name__ == "__main__":

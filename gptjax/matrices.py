@@ -22,9 +22,10 @@ class Matrix(nn.Module):
             return self.std * jax.random.normal(self.make_rng("params"), self.shape)
 
         weights = self.variable("params", name, draw).value
-        shape = weights.values.shape if isinstance(weights, Rows | Int8Rows) else weights.shape
-        if name == "kernel" and isinstance(weights, Rows | Int8Rows):
-            shape = shape[::-1]
+        if isinstance(weights, Rows | Int8Rows):
+            shape = weights.values.shape[:: -1 if name == "kernel" else 1]
+        else:
+            shape = weights.shape
         require(shape == self.shape, f"{'/'.join(self.path)} has shape {shape}, not {self.shape}.")
         return weights
 

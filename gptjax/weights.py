@@ -34,12 +34,13 @@ class Weights:
     def arranged(self) -> Any:
         leaves, before = jax.tree.leaves(self._params), self._arranged_from
         if len(leaves) != len(before) or not all(map(operator.is_, leaves, before)):
-            self._arranged_from, self._arranged = leaves, None  # Frees the old ones first.
+            self._arranged_from, self._arranged = [], None  # Frees the old ones first.
             self._arranged = jax.tree.map_with_path(
                 lambda path, x: arrange(jax.tree_util.keystr(path, simple=True, separator="/"), x),
                 self._params,
                 is_leaf=_is_arranged,
             )
+            self._arranged_from = leaves
         return self._arranged
 
 

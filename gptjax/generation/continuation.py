@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from gptjax.errors import NOT_FINITE, require
+from gptjax.generation.guesser import Guesser
 from gptjax.generation.sampling import NO_TOKEN, Options
 from gptjax.tokenizer import Tokenizer
 
@@ -21,6 +22,7 @@ class Continuation:
     ) -> None:
         self.prompt, self._seed = prompt, seed
         self.tokens = tokenizer.as_prompt(tokenizer.encode(prompt))
+        self.guesser = Guesser(self.tokens)
         self.generated = 0
         self.text = ""
         self.finish_reason: FinishReason | None = None if options.max_new_tokens else "length"

@@ -10,7 +10,6 @@ import numpy as np
 
 from gptjax.cache import resized
 from gptjax.generation.continuation import Continuation
-from gptjax.generation.guesser import Guesser
 from gptjax.generation.sampling import Dials, Options
 from gptjax.generation.steps import CHUNK, State, decode, prefill, step
 from gptjax.model import GPT
@@ -49,7 +48,6 @@ class Decoder:
     ) -> Iterator[None]:
         context, width = self._model.config.context, options.speculate
         dials = Dials.of(options, len(rows))
-        guessers = [Guesser(row.tokens) for row in rows]
         starts = [max(0, len(row.tokens) - window) for row in rows]
         state, slots = self._start(params, rows, window), 0
         while True:
@@ -62,7 +60,9 @@ class Decoder:
             if slots < min(furthest + max(CHUNK, width + 1), goal):
                 slots = self._bucket(min(goal, furthest + max(FIRST_ROOM, furthest)), steps=4)
                 state = state._replace(cache=self._call(_resized, state.cache, slots=slots))
-            guesses = [guessers[i].guess(width) if width and n else [] for i, n in enumerate(left)]
+            guesses = [
+                rows[i].guesser.guess(width) if width and n else [] for i, n in enumerate(left)
+            ]
             marks = np.stack([row.marks(max(CHUNK, width + 1)) for row in rows])
             call: tuple[Any, ...]
             # Checking costs the same for every row, so it pays only if most of them gain.
