@@ -1,0 +1,41 @@
+"""What version 0.2.0 stored in fixtures/format1. Never make these files again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import change, needs_cpu, small_config
+
+import gptjax
+from gptjax.config import DataConfig, TokenizerConfig
+from gptjax.data.prepare import Tokens, prepare
+
+FIXTURE = Path(__file__).parent / "fixtures/format1"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_bytes())
+
+
+def test_a_run_of_format_1_opens():
+    lm = gptjax.load(FIXTURE / "run")
+    assert lm.tokenizer.encode(EXPECTED["text"]) == EXPECTED["ids"]
+    logits = lm.model.apply({"params": lm.params}, np.array([EXPECTED["ids"]]))
+    np.testing.assert_allclose(logits[0, -1, :8], EXPECTED["logits"], atol=1e-5)
+
+
+@needs_cpu
+def test_a_run_of_format_1_resumes_to_the_loss_of_its_own_release(caplog):
+    shutil.copytree(FIXTURE / "run", "run")
+    config = small_config(FIXTURE / "story.txt", "run", steps=40)
+    config = change(config, "model", n_embd=8, context=16, bias=True, dropout=0.1)
+    outcome = gptjax.train(change(config, "optim", kind="muon"))
+    assert "Resuming from step 20" in caplog.text
+    assert outcome.metrics["val_loss"] == pytest.approx(EXPECTED["last_val_loss"], abs=1e-4)
+
+
+def test_token_files_of_format_1_open():
+    stored = Tokens.open(FIXTURE / "tokens")
+    fresh = prepare(DataConfig(FIXTURE / "story.txt"), TokenizerConfig(merges=40))
+    assert stored.fingerprint == fresh.fingerprint and np.array_equal(stored.train, fresh.train)
+    text = stored.tokenizer.decode(stored.train) + stored.val[0]
+    assert text == (FIXTURE / "story.txt").read_text(encoding="utf-8")
