@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from gptjax.mesh import ROWS, per_device
+from gptjax.mesh import HEADS, ROWS, per_device
 from gptjax.precision import is_ampere
 from gptjax.products import einsum
 
@@ -43,9 +43,9 @@ def attend(
     segment_axes = 0 if segments is None else segments.ndim
     kernel = usable_kernel(kernel, q.dtype, length, dim, segment_axes, slots is not None)
     if kernel == "cudnn":
-        return per_device(cudnn_attention, ROWS, ROWS, ROWS)(q, k, v)
+        return per_device(cudnn_attention, [HEADS] * 3, HEADS)(q, k, v)
     if kernel == "splash":
-        return per_device(splash_attention, ROWS, ROWS, ROWS, ROWS)(q, k, v, segments)
+        return per_device(splash_attention, [HEADS, HEADS, HEADS, ROWS], HEADS)(q, k, v, segments)
     if slots is not None:
         return plain_attention(q, k, v, jnp.arange(k.shape[2]) <= slots[:, :, None])
     visible = jnp.tri(length, dtype=bool)[None]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import runpy
 import traceback
 from pathlib import Path
@@ -33,10 +34,13 @@ class DataConfig:
     """The subset of a Hub dataset that has several."""
     split: str = "train"
     """The split of a Hub dataset."""
+    # Not in the repr, which names the folders of the token cache: `Recipe` adds it where it is set.
+    max_tokens: int | None = dataclasses.field(default=None, repr=False)
+    """Keep at most this many training tokens, and read little more than they need."""
 
     def __post_init__(self) -> None:
         require_types(self, "data")
-        require_positive(self, "data", "val_bytes")
+        require_positive(self, "data", "val_bytes", "max_tokens")
         require(
             0 < self.val_fraction < 1,
             f"data.val_fraction must be above 0 and below 1, not {self.val_fraction}.",
@@ -88,6 +92,12 @@ class TrainConfig:
     """The most sequences that a device works on at once. Lower it to save memory."""
     window: int | None = None
     """Tokens in each sequence, if fewer than model.context."""
+    mask_documents: bool = False
+    """Let each token see only its own document, where a sequence spans several."""
+    remat: bool = False
+    """Work activations out again in the backward pass: far less memory, a third more arithmetic."""
+    scan_layers: bool | None = None
+    """Compile one block for all layers: sooner to start, slower to run. None: above 24 layers."""
     precision: Precision = "auto"
     """Type of the matrix products. auto: bfloat16 where the hardware has units for it."""
     log_every: int = 20
@@ -144,20 +154,71 @@ class OptimConfig:
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig:
-    """The devices to train on."""
+    """How the devices share the work. The product of the three is the number in use."""
 
     data: int | None = None
-    """How many devices share each batch. None: all of them."""
+    """Copies of the model, each with its own rows. None: as many as the devices allow."""
+    fsdp: int = 1
+    """Devices that split one copy's weights and optimiser state, each with its own rows."""
+    tensor: int = 1
+    """Devices that split the heads and hidden units, all with the same rows."""
 
     def __post_init__(self) -> None:
         require_types(self, "mesh")
-        require_positive(self, "mesh", "data")
+        require_positive(self, "mesh", "data", "fsdp", "tensor")
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterConfig:
+    """Several processes that train one model. Slurm and TPU pods need none of this."""
+
+    coordinator: str | None = None
+    """HOST:PORT, where process 0 listens."""
+    processes: int | None = None
+    """How many there are. 1: train alone, even under Slurm or on a TPU VM."""
+    process_id: int | None = None
+    """Which of them this is, from 0."""
+
+    def __post_init__(self) -> None:
+        require_types(self, "cluster")
+        require_positive(self, "cluster", "processes")
+        given = [value is not None for value in dataclasses.astuple(self)]
+        require(
+            all(given) or not any(given) or self.processes == 1,
+            "Give all of --cluster.coordinator, --cluster.processes and --cluster.process_id.",
+        )
+        require(
+            0 <= (self.process_id or 0) < (self.processes or 1),
+            f"cluster.process_id={self.process_id} must be from 0 to cluster.processes less 1.",
+        )
+        require(
+            self.coordinator is None or re.fullmatch(r"[^/]+:\d{1,5}", self.coordinator),
+            f"cluster.coordinator must be HOST:PORT, such as node0:1234, not {self.coordinator}.",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class LogConfig:
+    """Where figures go, besides metrics.jsonl."""
+
+    tensorboard: bool = False
+    """Also write them to the run's tensorboard folder."""
+    wandb: str | None = None
+    """Also send them to this project on Weights & Biases."""
+    profile: bool = False
+    """Write a profiler trace of a few steps to the run's profile folder."""
+    peak_tflops: float | None = None
+    """One device's peak, for MFU. None: known for common GPUs and TPUs in bfloat16."""
+
+    def __post_init__(self) -> None:
+        require_types(self, "log")
+        require_positive(self, "log", "peak_tflops")
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     out: str | None = None
-    """The run directory. None: resume the matching run under runs/, or start one there."""
+    """The run directory, or gs://BUCKET/FOLDER. None: the matching run in runs/, or a new one."""
     seed: int = 0
     """Decides the initial weights, the order of the data, and dropout."""
     init: str | None = None
@@ -168,6 +229,8 @@ class Config:
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
         require_types(self, "")

@@ -15,6 +15,7 @@ PLAIN_TYPES: dict[Any, tuple[Any, str]] = {
     bool: (bool, "True or False"),
 }
 
+LESS_MEMORY = "Lower --train.micro_batch_size, set --train.remat=True, or raise --mesh.fsdp"
 NOT_FINITE = "The model gives NaN or infinity: its weights are damaged, or its training diverged."
 
 
@@ -63,6 +64,11 @@ def nearest_divisor(number: int, wanted: int) -> int:
     """The divisor of `number` closest to `wanted`, to suggest in a message."""
     divisors = (d for d in range(1, min(number, 2 * wanted) + 1) if number % d == 0)
     return min(divisors, key=lambda d: abs(d - wanted))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has no class for it. Our own messages can quote a full disk's, which is the same."""
+    return "RESOURCE_EXHAUSTED" in str(error) and not isinstance(error, UserError)
 
 
 def first_line(error: BaseException) -> str:

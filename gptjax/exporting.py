@@ -15,6 +15,7 @@ from gptjax.huggingface.settings import read_settings, write_settings
 from gptjax.huggingface.tokenizer import is_qwen2s, tokenizer_files
 from gptjax.huggingface.weights import write_weights
 from gptjax.language_model import LanguageModel, load
+from gptjax.runs.store import is_address
 from gptjax.saved_model import SavedModel
 
 PROBE = (
@@ -95,11 +96,10 @@ def _model_card(lm: LanguageModel, source: SavedModel, architecture: str) -> str
         trained = source.run.read_manifest().config
         base, tokens = trained.init or "", source.step * trained.train.batch_size * trained.window
         facts["Training"] = f"{source.step:,} steps, {tokens:,} tokens, {trained.optim.kind}"
-        for line in source.run.read_metrics():
-            if line["step"] == source.step and "val_bpb" in line:
-                facts["Validation loss"] = f"{line['val_loss']:.4f} nats per token"
-                facts["Validation bits per byte"] = f"{line['val_bpb']:.4f}"
-    is_from_hub = base and not Path(base).is_absolute()
+        if "val_bpb" in (line := source.run.validations().get(source.step, {})):
+            facts["Validation loss"] = f"{line['val_loss']:.4f} nats per token"
+            facts["Validation bits per byte"] = f"{line['val_bpb']:.4f}"
+    is_from_hub = base and not (Path(base).is_absolute() or is_address(base))
     return "\n".join(
         [
             "---",

@@ -10,19 +10,22 @@ from typing import Any, overload
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from gptjax.compiling import keep_compiled_programs
+from gptjax.config import MeshConfig
+from gptjax.devices import choose_mesh
 from gptjax.errors import UserError, require
 from gptjax.generation.continuation import Continuation, FinishReason
 from gptjax.generation.decoder import Decoder
 from gptjax.generation.sampling import Options
-from gptjax.mesh import make_mesh
+from gptjax.mesh import WHOLE, make_mesh
 from gptjax.model import GPT
 from gptjax.precision import Precision, compute_dtype
 from gptjax.saved_model import SavedModel
 from gptjax.scoring.scorer import Scorer
 from gptjax.tokenizer import Tokenizer
-from gptjax.weights import Quantize, Weights, arrange
+from gptjax.weights import Quantize, Weights, arrange, arranged_on
 
 MAX_ROWS = 32  # More prompts than this take turns, which bounds the cache's memory.
 DEFAULT_SCORING_CONTEXT = 2048  # Attention's memory grows with the square of this.
@@ -45,11 +48,17 @@ class Completion:
 
 class LanguageModel:
     def __init__(
-        self, model: GPT, params: Any, tokenizer: Tokenizer, source: SavedModel | None = None
+        self,
+        model: GPT,
+        params: Any,
+        tokenizer: Tokenizer,
+        source: SavedModel | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
-        self.model, self.tokenizer, self.source = model, tokenizer, source
+        """`params` lie on `mesh`. Without one, one device generates, and all of them score."""
+        self.model, self.tokenizer, self.source, self._mesh = model, tokenizer, source, mesh
         self._weights = Weights(params)
-        self._decoder = Decoder(model, tokenizer.vocab_size)
+        self._decoder = Decoder(model, tokenizer.vocab_size, mesh)
 
     @property
     def params(self) -> Any:
@@ -100,7 +109,11 @@ class LanguageModel:
         most = self.model.config.context
         context = context or min(most, DEFAULT_SCORING_CONTEXT)
         require(context <= most, f"context={context} is more than the model's {most}.")
-        return Scorer(self.model, self._weights.arranged(), make_mesh(jax.local_devices()), context)
+        params, mesh = self._weights.arranged(), self._mesh
+        if mesh is None:
+            mesh = make_mesh(jax.local_devices())
+            params = jax.device_put(params, NamedSharding(mesh, WHOLE))
+        return Scorer(self.model, params, mesh, context)
 
     def _continuations(self, prompts: Sequence[str], options: Options) -> list[Continuation]:
         """A row's random numbers come from the seed and its prompt, not its place in the batch."""
@@ -125,20 +138,27 @@ def load(
     precision: Precision = "float32",
     checkpoint: int | str = "best",
     quantize: Quantize = None,
+    mesh: MeshConfig | None = None,
 ) -> LanguageModel:
     """Open a run, a Hugging Face directory or a Hub model; by default the newest run under runs/.
 
     For a run, `checkpoint` is "best" (the lowest validation loss), "latest", or a step.
     With `quantize="int8"`, the matrices take one byte for each weight.
+    With a `mesh`, the model and the rows are split over this machine's devices.
     """
     keep_compiled_programs()
     device = jax.local_devices()[0]
     dtype = compute_dtype(precision, device)
     require(quantize in ("int8", None), f"quantize is {quantize!r}; use 'int8' or None.")
     saved = SavedModel.find(model, checkpoint)
+    is_split = mesh not in (None, MeshConfig())
+    grid = choose_mesh(mesh, saved.config, jax.local_devices()) if mesh and is_split else None
 
     def place(path: str, x: Any) -> Any:
         x = np.asarray(x).astype(dtype if x.ndim > 1 and not quantize else np.float32, copy=False)
+        if grid:
+            return arranged_on(grid, path, x, quantize)
         return jax.device_put(arrange(path, x, quantize), device)
 
-    return LanguageModel(GPT(saved.config, dtype), saved.params(place), saved.tokenizer, saved)
+    params = saved.params(place, grid or make_mesh([device]))
+    return LanguageModel(GPT(saved.config, dtype), params, saved.tokenizer, saved, grid)

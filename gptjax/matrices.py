@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from gptjax.errors import require
 from gptjax.products import Int8Rows, Rows, Table, linear
+from gptjax.sharding import in_use, output_of
 
 
 class Matrix(nn.Module):
@@ -17,7 +18,7 @@ class Matrix(nn.Module):
     """Of the initial weights."""
 
     @nn.nowrap
-    def weights(self, name: str) -> Any:
+    def weights(self, name: str, dtype: DTypeLike | None = None) -> Any:
         def draw() -> Array:
             return self.std * jax.random.normal(self.make_rng("params"), self.shape)
 
@@ -27,7 +28,10 @@ class Matrix(nn.Module):
         else:
             shape = weights.shape
         require(shape == self.shape, f"{'/'.join(self.path)} has shape {shape}, not {self.shape}.")
-        return weights
+        if isinstance(weights, Rows | Int8Rows):
+            return weights
+        # Rounded first, so that half as many bytes travel between devices.
+        return in_use(f"{self.name}/{name}", weights.astype(dtype or weights.dtype))
 
 
 class Embedding(Matrix):
@@ -39,5 +43,5 @@ class Embedding(Matrix):
 class Linear(Matrix):
     @nn.compact
     def __call__(self, x: Array, bias: bool, dtype: DTypeLike) -> Array:
-        y = linear(x, self.weights("kernel"), dtype)
+        y = output_of(f"{self.name}/kernel", linear(x, self.weights("kernel", dtype), dtype))
         return y + self.param("bias", nn.zeros, self.shape[1:]).astype(y.dtype) if bias else y

@@ -21,8 +21,10 @@ from jaxtyping import Array, Float, Int
 
 from gptjax.attention import Kernel, Segments, attend
 from gptjax.cache import Cache, LayerCache, empty_cache
+from gptjax.depth import Depth
 from gptjax.errors import nearest_divisor, require, require_positive, require_types
 from gptjax.matrices import Embedding, Linear
+from gptjax.mesh import ROWS, constrain
 from gptjax.positions import RotaryScaling, angles, rotate, sinusoids
 from gptjax.products import dot_rows, look_up
 
@@ -219,6 +221,8 @@ class Block(Layer):
 class GPT(Layer):
     """Tokens in, and at each position the logits of the next token out."""
 
+    depth: Depth = Depth()
+
     def setup(self) -> None:
         config = self.config
         self.token_embedding = Embedding((config.vocab_size, config.n_embd), config.init_std)
@@ -267,14 +271,17 @@ class GPT(Layer):
             # The waves have amplitude 1, and would drown the tokens if these were not scaled up.
             x = x * math.sqrt(config.n_embd)
             x = x + sinusoids(positions, config.n_embd, config.position_base)
-        x = self.dropout(x)
+        x = self.dropout(constrain(x, ROWS))
 
-        written = []
-        for i in range(config.n_layer):
-            block = Block(config, self.dtype, self.kernel, name=f"block_{i}")
-            x, layer_cache = block(x, positions, segments, cache[i] if cache else None)
-            if layer_cache is not None:
-                written.append(layer_cache)
+        names = (f"block_{i}" for i in range(config.n_layer))
+        blocks = [Block(config, self.dtype, self.kernel, name=name) for name in names]
+        written: list[Any] = []
+        if cache is None:
+            x = self.depth.run(blocks, x, positions, segments, None)  # One block after another.
+        else:
+            for block, layer_cache in zip(blocks, cache, strict=True):
+                x, extended = block(x, positions, segments, layer_cache)
+                written.append(extended)
         return self.norm("final_norm")(x), tuple(written) or None
 
     def unembedding(self) -> Any:

@@ -13,9 +13,12 @@ log = logging.getLogger(__name__)
 
 
 class Bar:
-    def __init__(self, total: int, done: int = 0, visible: bool = True) -> None:
+    def __init__(
+        self, total: int, done: int = 0, visible: bool = True, transient: bool = False
+    ) -> None:
+        """A `transient` bar is wiped when its work is done."""
         self.is_drawn = visible and sys.stderr.isatty()
-        self._visible, self._total = visible, total
+        self._visible, self._total, self._first = visible, total, done
         self._began = self._last_line = time.monotonic()
         self._bar = progress.Progress(
             progress.MofNCompleteColumn(),
@@ -23,6 +26,7 @@ class Bar:
             progress.TextColumn("{task.description}"),
             console=Console(stderr=True),
             redirect_stdout=False,
+            transient=transient,
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", total=total, completed=done)
@@ -41,9 +45,12 @@ class Bar:
 
     def count(self, done: int, unit: str) -> None:
         """Show the time left, for work that has nothing else to report."""
+        seconds = time.monotonic() - self._began
+        left = seconds * (self._total - done) / max(1, done - self._first)
+        self.report(done, f"{unit}  {clock(left)} left")
+
+    def report(self, done: int, status: str) -> None:
         now = time.monotonic()
-        left = (now - self._began) * (self._total - done) / max(1, done)
-        status = f"{unit}  {clock(left)} left"
         self.show(done, status)
         if self._visible and not self.is_drawn and now - self._last_line > SECONDS_BETWEEN_LINES:
             log.info(f"{done:,}/{self._total:,} {status}")

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
 
 from gptjax import hub
 from gptjax.errors import UserError, first_line, require
@@ -17,6 +17,8 @@ from gptjax.huggingface.settings import read_settings
 from gptjax.huggingface.weights import read_weights
 from gptjax.model import GPT, GPTConfig
 from gptjax.runs.directory import Run, local_runs
+from gptjax.runs.store import is_address
+from gptjax.sharding import shaped
 from gptjax.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,8 @@ class SavedModel:
     def find(cls, model: str | Path | None, checkpoint: int | str = "best") -> "SavedModel":
         """By default, the newest run under runs/."""
         model = model or _newest_run().path
-        folder = hub.local_path(model)
+        stored = Run.at(model) if is_address(model) else None
+        folder = stored.path if stored else hub.local_path(model)
         name = str(folder.resolve()) if folder == Path(model).expanduser() else str(model)
         require(
             (folder / "config.json").is_file(),
@@ -46,7 +49,7 @@ class SavedModel:
         )
         settings, run, step = read_json(folder / "config.json"), None, None
         if "format" in settings and "model_type" not in settings:
-            run = Run(folder)
+            run = stored or Run(folder)
             config, step = run.read_manifest().config.model, _choose_step(run, str(checkpoint))
         else:
             require(checkpoint in ("best", "latest"), f"{model} is not a run, and has no steps.")
@@ -66,17 +69,19 @@ class SavedModel:
         )
         return cls(name, folder, config, tokenizer, run, step)
 
-    def params(self, place: Callable[[str, Any], Any]) -> Any:
-        """Each parameter is passed through `place`, with its path, as soon as it is read."""
+    def params(self, place: Callable[[str, Any], Any], mesh: Mesh) -> Any:
+        """Each parameter is passed through `place`, with its path, as soon as it is read.
+
+        It comes from the host, or already split over `mesh`.
+        """
         if self.run is None or self.step is None:
             is_here = (self.folder / "model.safetensors").exists()
             folder = self.folder if is_here else hub.local_path(self.name, hub.WEIGHT_FILES)
             return read_weights(folder, self.config, place)
         from gptjax.runs.checkpoints import restore  # orbax is slow to import.
 
-        shapes = {"params": GPT(self.config).parameter_shapes()}
-        sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        stored = flatten_dict(restore(self.run, self.step, shapes, sharding).pop("params"), sep="/")
+        targets = {"params": shaped(GPT(self.config).parameter_shapes(), mesh)}
+        stored = flatten_dict(restore(self.run, self.step, targets).pop("params"), sep="/")
         return unflatten_dict({path: place(path, stored.pop(path)) for path in [*stored]}, sep="/")
 
 
@@ -88,10 +93,10 @@ def _newest_run() -> Run:
 
 def _choose_step(run: Run, wanted: str) -> int:
     steps = run.saved_steps()
-    require(steps, f"{run.path} has no checkpoint yet.")
+    require(steps, f"{run.name} has no checkpoint yet.")
     best, latest = run.best_step(), steps[-1]
     choices = {"best": best or latest, "latest": latest} | {str(step): step for step in steps}
-    require(wanted in choices, f"{run.path} has no checkpoint {wanted}: try {', '.join(choices)}.")
+    require(wanted in choices, f"{run.name} has no checkpoint {wanted}: try {', '.join(choices)}.")
     step = choices[wanted]
     losses = run.val_losses()
     if step in losses and losses.get(0, math.inf) < losses[step]:
@@ -102,5 +107,5 @@ def _choose_step(run: Run, wanted: str) -> int:
         best = None
     notes = ["the best by validation loss"] if step == best else []
     notes.append("the latest" if step == latest else f"the latest is {latest:,}")
-    log.info(f"Using {run.path} at step {step:,} ({'; '.join(notes)}).")
+    log.info(f"Using {run.name} at step {step:,} ({'; '.join(notes)}).")
     return step

@@ -5,9 +5,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from gptjax.mesh import WHOLE, fitted
 from gptjax.products import INT8_MAX, Int8Rows, Rows
+from gptjax.sharding import name, sharding_of, spec_of
 
 Quantize = Literal["int8", None]
 
@@ -36,12 +39,23 @@ class Weights:
         if len(leaves) != len(before) or not all(map(operator.is_, leaves, before)):
             self._arranged_from, self._arranged = [], None  # Frees the old ones first.
             self._arranged = jax.tree.map_with_path(
-                lambda path, x: arrange(jax.tree_util.keystr(path, simple=True, separator="/"), x),
+                lambda path, x: arrange(name(path), x),
                 self._params,
                 is_leaf=_is_arranged,
             )
             self._arranged_from = leaves
         return self._arranged
+
+
+def arranged_on(mesh: Mesh, path: str, x: Any, quantize: Quantize = None) -> Any:
+    """`arrange`, for a parameter that is then split over `mesh` as the sharding table says."""
+    x = arrange(path, jax.device_put(x, sharding_of(path, x.shape, mesh)), quantize)
+    if not _is_arranged(x):
+        return x
+    spec = (*spec_of(path), None)[:2][:: -1 if path.endswith("/kernel") else 1]
+    place = NamedSharding(mesh, fitted(PartitionSpec(*spec), x.values.shape, mesh))
+    whole = jax.device_put(x[1:], NamedSharding(mesh, WHOLE))
+    return type(x)(jax.device_put(x.values, place), *whole)
 
 
 def arrange(path: str, x: Any, quantize: Quantize = None) -> Any:

@@ -180,7 +180,7 @@ def test_end_ids_and_the_chat_template_survive_import_tuning_and_export(model, c
     baseline = gptjax.evaluate(
         before, _validation(gptjax.train(replace(config, init=model))), context=16
     )
-    first, *_, last = Run(Path("run")).read_metrics()
+    last, *_, first = Run(Path("run")).validations().values()
     assert first["step"] == 0 and first["val_loss"] == pytest.approx(baseline["loss"], rel=1e-5)
     assert last["val_loss"] < first["val_loss"] - 1
 

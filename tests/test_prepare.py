@@ -164,10 +164,10 @@ def test_too_little_text_is_refused(text, message):
 
 def test_each_epoch_visits_every_token_once_in_a_new_order():
     stream = np.arange(120)
-    rows = np.concatenate([training_windows(stream, 10, 8, 0, step) for step in range(3)])
+    rows = np.concatenate([training_windows(stream, 10, 0, range(at, at + 8)) for at in (0, 8, 16)])
     assert np.all(np.diff(rows) % 120 == 1)
     for epoch in rows[:12], rows[12:]:
         assert sorted(epoch[:, 1:].ravel()) == list(stream)
     assert not np.array_equal(np.diff(rows[:12, 0]) % 120, np.diff(rows[12:, 0]) % 120)
-    assert np.array_equal(training_windows(stream, 10, 8, 0, 1), rows[8:16])
-    assert not np.array_equal(training_windows(stream, 10, 8, 1, 1), rows[8:16])
+    assert np.array_equal(training_windows(stream, 10, 0, range(8, 16)), rows[8:16])
+    assert not np.array_equal(training_windows(stream, 10, 1, range(8, 16)), rows[8:16])

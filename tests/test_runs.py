@@ -20,7 +20,6 @@ from gptjax.runs.claim import claim_run
 from gptjax.runs.directory import Manifest, Run, local_runs
 
 CONFIG = small_config("a.txt")
-DEVICE = jax.sharding.make_single_device_sharding(jax.devices()[0])
 
 
 def claim(config=CONFIG, fingerprint="tokens", objective="Pretrain"):
@@ -131,7 +130,7 @@ def test_a_background_save_holds_its_own_step_while_buffers_are_donated(tmp_path
             if step % 9 == 0:
                 saver.save(step, {"params": {"x": x}})
     for step in 9, 18, 27:
-        assert np.all(restore(run, step, {"params": {"x": x}}, DEVICE)["params"]["x"] == step)
+        assert np.all(restore(run, step, {"params": {"x": x}})["params"]["x"] == step)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
@@ -150,6 +149,6 @@ with Saver(Run(pathlib.Path.cwd()), 1, ()) as saver:
     assert result.returncode and "UserError: Cannot save step 2" in result.stderr
     run, x = Run(tmp_path), np.random.default_rng(0).random(100_000, "f4")
     assert run.saved_steps() == [1]
-    assert np.array_equal(restore(run, 1, {"params": {"x": x}}, DEVICE)["params"]["x"], x)
+    assert np.array_equal(restore(run, 1, {"params": {"x": jnp.asarray(x)}})["params"]["x"], x)
     with Saver(run, 1, ()):
         assert [path.name for path in run.checkpoints_path.iterdir()] == ["1"]

@@ -106,7 +106,7 @@ def test_more_steps_extend_a_run(trained_run, corpus, caplog, monkeypatch):
     )
     gptjax.train(small_config(corpus, "run", steps=160, eval_every=2, keep=1))
     assert "warms up again" in caplog.text
-    assert sorted(set(rates)) == [(step, 10) for step in range(10)]
+    assert rates[-10:] == [(step, 10) for step in range(10)]
     run = Run(Path("run"))
     assert set(run.saved_steps()) == {150, run.best_step(), 160}
 

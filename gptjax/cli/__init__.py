@@ -4,11 +4,14 @@ import importlib
 import io
 import logging
 import os
+import re
 import sys
+import time
+import traceback
 from collections.abc import Sequence
 
 from gptjax import __version__
-from gptjax.errors import UserError, require
+from gptjax.errors import LESS_MEMORY, UserError, first_line, is_out_of_memory, require
 
 COMMANDS = {
     "train": "train a model on text, or resume a run",
@@ -18,9 +21,9 @@ COMMANDS = {
     "prepare": "split and tokenise text ahead of training",
 }
 OUT_OF_MEMORY = {
-    "train": "Lower --train.micro_batch_size or --model.context",
-    "sample": "Lower --num_samples or --max_new_tokens, or pass --precision=bfloat16",
-    "eval": "Lower --context, or pass --precision=bfloat16",
+    "train": f"{LESS_MEMORY}. --dry_run shows what each needs",
+    "sample": "Lower --num_samples, pass --precision=bfloat16, or raise --mesh.tensor",
+    "eval": "Lower --context, pass --precision=bfloat16, or raise --mesh.tensor",
 }
 
 
@@ -42,18 +45,32 @@ def main(arguments: Sequence[str] | None = None, script: bool = False) -> int:
     except BrokenPipeError:  # As in `gptjax sample | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        cure = OUT_OF_MEMORY.get(command, "Use a smaller model")
-        print(f"error: The device ran out of memory. {cure}.", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
-        return 130
+        return _fail("\nInterrupted.", 130)
+    except (UserError, OSError) as error:
+        return _fail(f"error: {error}", 2)
+    except Exception as error:
+        if is_out_of_memory(error):
+            cure = OUT_OF_MEMORY.get(command, "Use a smaller model")
+            return _fail(f"error: The device ran out of memory. {cure}.", 2)
+        if not _has_peers():
+            raise
+        if re.search("gloo|nccl|UNAVAILABLE|coordination", str(error), re.IGNORECASE):
+            cure = "Start them all again with the same command, and the run resumes."
+            return _fail(f"error: Lost another process: {first_line(error)}\n{cure}", 2)
+        return _fail(traceback.format_exc(), 1)
+
+
+def _has_peers() -> bool:
+    return "gptjax.hosts" in sys.modules and sys.modules["gptjax.hosts"].are_several()
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr, flush=True)
+    if _has_peers():  # A tidy exit would wait minutes for processes that are waiting for this one.
+        time.sleep(2)  # For them to hear of a fault that all share.
+        os._exit(status)
+    return status
 
 
 class _Notices(logging.Handler):

@@ -7,6 +7,7 @@ import re
 import tyro
 
 from gptjax.cli.flags import ModelFlags, parse
+from gptjax.config import MeshConfig
 from gptjax.errors import UserError
 from gptjax.evaluation.tasks import Evaluation
 from gptjax.language_model import load
@@ -20,6 +21,7 @@ class Flags(Evaluation, ModelFlags):
     """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
     quantize: Quantize = None
     """int8: keep the matrices in one byte a weight."""
+    mesh: MeshConfig = MeshConfig()
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 
@@ -27,7 +29,7 @@ class Flags(Evaluation, ModelFlags):
 def main(flags: list[str], program: str) -> int:
     job = parse(Flags(), flags, program.format("eval"), "Score a model on text or questions.")
     try:
-        results = job.run(load(job.model, job.precision, job.checkpoint, job.quantize))
+        results = job.run(load(job.model, job.precision, job.checkpoint, job.quantize, job.mesh))
     except UserError as error:  # The readers name train's flags.
         raise UserError(re.sub(r"--data\.(?=\w)", "--", str(error))) from error
     if job.json:

@@ -8,6 +8,7 @@ from pathlib import Path
 import tyro
 
 from gptjax.cli.flags import ModelFlags, parse
+from gptjax.config import MeshConfig
 from gptjax.data.readers import read_lines
 from gptjax.errors import require
 from gptjax.generation.sampling import Options
@@ -32,6 +33,7 @@ class Flags(Options, ModelFlags):
     """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
     quantize: Quantize = None
     """int8: keep the matrices in one byte a weight."""
+    mesh: MeshConfig = MeshConfig()
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print a JSON object for each sample."""
 
@@ -39,7 +41,9 @@ class Flags(Options, ModelFlags):
 def main(flags: list[str], program: str) -> int:
     options = parse(Flags(), flags, program.format("sample"), "Generate text with a trained model.")
     prompts = _prompts(options)
-    model = load(options.model, options.precision, options.checkpoint, options.quantize)
+    model = load(
+        options.model, options.precision, options.checkpoint, options.quantize, options.mesh
+    )
     (_print_json if options.json else _print_text)(model.complete(prompts, options))
     return 0
 

@@ -1,1 +1,1 @@
-"""From the user's files to batches: sources, readers, corpus, prepare, batches."""
+"""From the user's files to batches: sources and readers, spool and corpus, build, batches."""

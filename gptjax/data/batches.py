@@ -7,17 +7,15 @@ import numpy as np
 from gptjax.errors import require
 
 
-def training_windows(
-    stream: np.ndarray, context: int, batch_size: int, seed: int, step: int
-) -> np.ndarray:
-    """The batch for `step`, as rows of `context + 1` tokens. Nothing but the arguments decides it.
+def training_windows(stream: np.ndarray, context: int, seed: int, rows: np.ndarray) -> np.ndarray:
+    """These rows of the whole run, of `context + 1` tokens. Nothing but the arguments decides them.
 
     Each epoch cuts the stream into windows from a new offset, wrapping round at its end, and
     visits every window once in a new order.
     """
     windows = len(stream) // context
     starts = []
-    for row in range(step * batch_size, (step + 1) * batch_size):
+    for row in map(int, rows):
         epoch, index = divmod(row, windows)
         starts.append(_epoch_starts(len(stream), context, seed, epoch)[index])
     indices = np.add.outer(starts, np.arange(context + 1)) % len(stream)

@@ -1,29 +1,25 @@
 """From sources to token files, once: the result is cached under a hash of what went into it."""
 
 import dataclasses
+import errno
 import hashlib
-import itertools
 import json
 import logging
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
 import numpy as np
 
 from gptjax.config import DataConfig, TokenizerConfig
-from gptjax.data.corpus import Corpus
-from gptjax.data.sources import Source, find_source
-from gptjax.errors import require
-from gptjax.files import cache_folder, read_json, write_atomically
-from gptjax.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
-
-FORMAT = 1
-VALIDATION_FILE = "validation.jsonl"
-TOKENIZER_SAMPLE_BYTES = 20_000_000
-ENCODE_BATCH_CHARACTERS = 2**20
+from gptjax.data import build
+from gptjax.data.build import VALIDATION_FILE
+from gptjax.data.journal import NOTES_FILE, Journal
+from gptjax.data.sources import HubDataset, find_source
+from gptjax.data.token_files import TokenFiles
+from gptjax.errors import UserError, require
+from gptjax.files import cache_folder, read_json
+from gptjax.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -69,88 +65,65 @@ def read_validation(folder: Path) -> list[str]:
 
 
 def prepare(data: DataConfig, config: TokenizerConfig) -> Tokens:
-    sources = [find_source(data.path), *([find_source(data.val_path)] if data.val_path else [])]
-    tokenizer = load_tokenizer(config.reused) if config.reused else None
-    inputs = (
-        FORMAT,
-        [source.identity() for source in sources],
-        dataclasses.replace(data, path="", val_path=None),
-        tokenizer.files if tokenizer else (config.kind or "bpe", config.vocab_size, config.merges),
-    )
-    folder = cache_folder("tokens") / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not (folder / "meta.json").exists():  # It is written last.
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                _build(folder, sources, data, tokenizer or config)
-            except BaseException:
-                shutil.rmtree(folder)
-                raise
-    return Tokens.open(folder)
+    return Recipe(data, config).tokens()
 
 
-def _build(
-    folder: Path, sources: list[Source], data: DataConfig, tokenizer: Tokenizer | TokenizerConfig
-) -> None:
-    log.info(f"Reading {data.path}")
-    with tempfile.TemporaryFile(dir=folder) as text, tempfile.TemporaryFile(dir=folder) as val_text:
-        corpus = Corpus.spool(data.path, sources[0].documents(data), text)
-        if data.val_path:
-            val = Corpus.spool(data.val_path, sources[1].documents(data), val_text)
-            train = corpus.without(val)
-            require(train, "All the text is in data.val_path too, which leaves none to train on.")
-            if len(train) < len(corpus):
-                log.warning(f"Left out {len(corpus) - len(train):,} documents of data.val_path.")
-            if train.holds_parts_of(val):
-                log.warning(
-                    "Text of data.val_path is inside the training text too. Remove it there."
-                )
-        else:
-            train, val = corpus.split(data.val_fraction)
-        scored = val.sample(data.val_bytes)
-        require(
-            train.size and scored,
-            f"{data.path} has only {corpus.size:,} bytes of text, too few to split. "
-            "A model needs some hundreds to run at all, and about a million to learn much.",
+class Recipe:
+    """Finds the inputs and their folder in the cache. Only `tokens` does any work."""
+
+    def __init__(self, data: DataConfig, config: TokenizerConfig) -> None:
+        self._data, self._config = data, config
+        self._tokenizer = load_tokenizer(config.reused) if config.reused else None
+        self._token_files = TokenFiles.find(data, self._tokenizer)
+        names = [] if self._token_files else [data.path, *filter(None, [data.val_path])]
+        self._sources = [find_source(name) for name in names]
+        settings = config.kind or "bpe", config.vocab_size, config.merges
+        inputs = (
+            build.FORMAT,
+            [source.identity() for source in (*self._sources, self._token_files) if source],
+            dataclasses.replace(data, path="", val_path=None),
+            self._tokenizer.files if self._tokenizer else settings,
+            *filter(None, [data.max_tokens]),
         )
-        log.info(f"Tokenising {train.size:,} bytes, with {val.size:,} more held out")
-        if isinstance(tokenizer, TokenizerConfig):
-            tokenizer = train_tokenizer(train.sample(TOKENIZER_SAMPLE_BYTES), tokenizer)
-        dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-        meta: dict[str, str | int] = {"format": FORMAT, "dtype": dtype.str, "documents": len(train)}
-        digest = hashlib.sha256(b"".join(tokenizer.files.values()))
-        opening = [tokenizer.eot_id, *tokenizer.prefix_ids]
-        with (folder / "train.bin").open("wb") as file:
-            for opens_document, ids in encode_pieces(tokenizer, train.pieces()):
-                block = np.array(opening + ids if opens_document else ids, dtype).tobytes()
-                file.write(block)
-                digest.update(block)
-            meta["tokens"] = file.tell() // dtype.itemsize
+        name = hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
+        self.folder = cache_folder("tokens") / name
 
-    records = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in scored)
-    meta["fingerprint"] = hashlib.sha256(digest.digest() + records.encode()).hexdigest()
-    files = {VALIDATION_FILE: records.encode(), "meta.json": json.dumps(meta, indent=2).encode()}
-    for name, content in (tokenizer.files | files).items():
-        write_atomically(folder / name, content)
+    @property
+    def is_done(self) -> bool:
+        return (self.folder / "meta.json").exists()  # It is written last.
 
+    @property
+    def is_remote(self) -> bool:
+        return any(isinstance(source, HubDataset) for source in self._sources)
 
-def encode_pieces(
-    tokenizer: Tokenizer, pieces: Iterable[tuple[bool, str]]
-) -> Iterator[tuple[bool, list[int]]]:
-    """`Corpus.pieces` with ids in place of text, encoded a bounded batch at a time."""
-    # Some tokenizers put a space before any text. Inside a document, a letter takes that instead.
-    characters, lead = 0, tokenizer.encode("a")
+    def tokens(self) -> Tokens:
+        with filelock.FileLock(self.folder.with_suffix(".lock")):
+            if not self.is_done:
+                self._build()
+            for pattern in ("text*", "held_out*", NOTES_FILE):
+                for scratch in self.folder.glob(pattern):
+                    scratch.unlink()
+        return Tokens.open(self.folder)
 
-    def batch_number(piece: tuple[bool, str]) -> int:
-        nonlocal characters
-        characters += len(piece[1])
-        return characters // ENCODE_BATCH_CHARACTERS
-
-    for _, batch in itertools.groupby(pieces, batch_number):
-        group = list(batch)
-        encoded = tokenizer.encode_batch([text if opens else "a" + text for opens, text in group])
-        for (opens, text), ids in zip(group, encoded, strict=True):
-            if not opens:
-                ids = ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode(text)
-            yield opens, ids
+    def _build(self) -> None:
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with Journal(self.folder) as journal:
+                if journal.notes:
+                    log.info("Going on with the tokens that an earlier command began.")
+                if self._token_files:
+                    build.from_tokens(journal, self._token_files, self._data)
+                else:
+                    choice = self._tokenizer or self._config
+                    build.from_text(journal, self._sources, self._data, choice)
+        except UserError:
+            if not self.is_remote:  # A network comes back, but a mended file gets a new folder.
+                shutil.rmtree(self.folder)
+            raise
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise UserError(
+                f"Cannot write the tokens in {self.folder}: {error.strerror}. Make room, and the "
+                "same command goes on; or set GPTJAX_CACHE to a folder on a larger disk."
+            ) from error

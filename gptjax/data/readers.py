@@ -9,6 +9,7 @@ import io
 import itertools
 import json
 import lzma
+import re
 import shutil
 import tempfile
 import zipfile
@@ -18,14 +19,18 @@ from pathlib import Path
 from typing import Any
 
 from gptjax.config import DataConfig
-from gptjax.data.tables import RECORD_READERS, Record, dataset_records, texts
+from gptjax.data.tables import BLOCK_CHARACTERS, RECORD_READERS, Record, dataset_records, texts
 from gptjax.errors import UserError, first_line
+from gptjax.files import cache_folder, write_atomically
 from gptjax.tokenizer import END_OF_TEXT
 
 File = Path | zipfile.Path
 Document = Iterable[bytes]
 """UTF-8 in parts, so that a huge text need not fit in memory. Use it up before taking the next."""
 
+REMEMBERED_BYTES = 2**26  # Larger files are hashed once, not by every command.
+# The marker comes first, and what must precede it after, so that the search can skip ahead.
+SEPARATOR = re.compile(r"{0}(?<=\n{0})[^\S\n]*(?:\n|\Z)".format(re.escape(END_OF_TEXT)))
 # zipfile raises RuntimeError for a password, or a method of compression that it lacks.
 READ_ERRORS = OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile
 NAME_THE_ENCODING = "Set --data.encoding: often gb18030 for Chinese, or cp1252 for Western text."
@@ -55,9 +60,21 @@ def read_documents(file: File, config: DataConfig) -> Iterator[Document]:
     if is_table(file):
         records = read_records(file, config.encoding, config.text_field)
         return texts(str(file), records, config.text_field)
-    lines = read_lines(file, config.encoding)
-    runs = itertools.groupby(lines, lambda line: line.rstrip() == END_OF_TEXT)
-    return (map(str.encode, run) for is_separator, run in runs if not is_separator)
+    runs = itertools.groupby(_separated(file, config.encoding), bool)
+    return (map(str.encode, run) for is_text, run in runs if is_text)
+
+
+def _separated(file: File, encoding: str | None) -> Iterator[str]:
+    """A text file in blocks, with an empty one for each line that separates documents."""
+    with _as_text(file, encoding, NAME_THE_ENCODING) as text:
+        block, last = text.read(1).removeprefix("\ufeff"), "\n"
+        # A block ends with a line, unless that line is far too long to be a separator.
+        while block := block + text.read(BLOCK_CHARACTERS) + text.readline(BLOCK_CHARACTERS):
+            first, *others = SEPARATOR.split(last + block)
+            yield from filter(None, [first[1:]])
+            for other in others:
+                yield from ("", other)
+            block, last = "", block[-1]
 
 
 def read_records(file: File, encoding: str | None, field: str) -> Iterator[Record]:
@@ -68,20 +85,37 @@ def read_records(file: File, encoding: str | None, field: str) -> Iterator[Recor
 
 def read_lines(file: File, encoding: str | None, cure: str = NAME_THE_ENCODING) -> Iterator[str]:
     """The lines of a file, ending in \\n whichever system saved it."""
+    with _as_text(file, encoding, cure) as text:
+        yield text.readline().removeprefix("\ufeff")
+        yield from text
+
+
+@contextlib.contextmanager
+def _as_text(file: File, encoding: str | None, cure: str) -> Iterator[io.TextIOWrapper]:
     with _opened(file) as raw, io.BufferedReader(_decompressed(file, raw)) as content:
         encoding = encoding or json.detect_encoding(content.peek(4))  # Reads a byte-order mark.
         try:
             with io.TextIOWrapper(content, encoding) as text:
-                yield text.readline().removeprefix("\ufeff")
-                yield from text
+                yield text
         except UnicodeError as error:
             raise UserError(f"{file} is not {encoding} text. {cure}") from error
 
 
 def fingerprint(file: File) -> str:
     """The content, and what the name says of how to read it."""
-    with _opened(file) as raw:
-        return hashlib.file_digest(raw, "sha256").hexdigest() + _format(file) + file.suffix
+    memo = None
+    if isinstance(file, Path) and (stat := file.stat()).st_size > REMEMBERED_BYTES:
+        # The system sets the change time at every write, and no program can set it back.
+        seen = file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        memo = cache_folder("digests") / hashlib.sha256(repr(seen).encode()).hexdigest()
+    if memo and memo.exists():
+        digest = memo.read_text()
+    else:
+        with _opened(file) as raw:
+            digest = hashlib.file_digest(raw, "sha256").hexdigest()
+        if memo:
+            write_atomically(memo, digest.encode())
+    return digest + _format(file) + file.suffix
 
 
 @contextlib.contextmanager
@@ -120,7 +154,7 @@ def is_binary(file: File) -> bool:
 
 
 def is_data_file(file: File) -> bool:
-    return is_table(file) or _format(file) in (".txt", ".md", ".zip")
+    return is_table(file) or _format(file) in (".txt", ".md", ".zip", ".bin")
 
 
 def _format(file: File) -> str:

@@ -1,6 +1,8 @@
 """What `--data.path` names: files on disk, a web address, or a dataset on the Hugging Face Hub."""
 
+import abc
 import dataclasses
+import functools
 import glob
 import hashlib
 import http.client
@@ -10,42 +12,50 @@ import tempfile
 import urllib.parse
 import urllib.request
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from gptjax import hub
 from gptjax.config import DataConfig
 from gptjax.data import readers
-from gptjax.data.tables import Table, dataset_records, texts
+from gptjax.data.tables import Table, dataset_records, read_errors, texts
 from gptjax.errors import UserError, first_line, require
 from gptjax.files import cache_folder
 
 log = logging.getLogger(__name__)
 
 
-class Source(Protocol):
+Part = Callable[[], Iterator[readers.Document]]
+"""Reads one file of a source."""
+
+
+class Source(abc.ABC):
+    @abc.abstractmethod
     def identity(self) -> list[str]:
         """Changes whenever the content does."""
-        ...
 
-    def documents(self, config: DataConfig) -> Iterator[readers.Document]: ...
+    @abc.abstractmethod
+    def parts(self, config: DataConfig) -> list[Part]:
+        """Reading can start at any of them."""
 
+    @abc.abstractmethod
     def tables(self, config: DataConfig, field: str) -> Iterator[Table]:
         """Whole records, in the formats that have them. `field` is one that they should have."""
-        ...
+
+    def documents(self, config: DataConfig) -> Iterator[readers.Document]:
+        return (document for part in self.parts(config) for document in part())
 
 
 @dataclasses.dataclass(frozen=True)
-class Files:
+class Files(Source):
     files: list[readers.File]
 
     def identity(self) -> list[str]:
         return [readers.fingerprint(file) for file in self.files]
 
-    def documents(self, config: DataConfig) -> Iterator[readers.Document]:
-        for file in self.files:
-            yield from readers.read_documents(file, config)
+    def parts(self, config: DataConfig) -> list[Part]:
+        return [functools.partial(readers.read_documents, file, config) for file in self.files]
 
     def tables(self, config: DataConfig, field: str) -> Iterator[Table]:
         for file in self.files:
@@ -54,7 +64,7 @@ class Files:
 
 
 @dataclasses.dataclass(frozen=True)
-class HubDataset:
+class HubDataset(Source):
     name: str
     commit: str
 
@@ -69,18 +79,27 @@ class HubDataset:
     def identity(self) -> list[str]:
         return [self.name, self.commit]
 
-    def documents(self, config: DataConfig) -> Iterator[readers.Document]:
-        return texts(*next(self.tables(config, config.text_field)), config.text_field)
+    def parts(self, config: DataConfig) -> list[Part]:
+        dataset = self._open(config)
+
+        def read(shard: int) -> Iterator[readers.Document]:
+            name = f"{self.name}, shard {shard}"
+            records = dataset_records(name, lambda: dataset.shard(dataset.num_shards, shard))
+            return texts(name, records, config.text_field)
+
+        return [functools.partial(read, shard) for shard in range(dataset.num_shards)]
 
     def tables(self, config: DataConfig, field: str) -> Iterator[Table]:
+        dataset = self._open(config)
+        yield self.name, dataset_records(self.name, lambda: dataset)
+
+    def _open(self, config: DataConfig) -> Any:
         import datasets
 
-        def load() -> "datasets.IterableDataset":
+        with read_errors(self.name):
             return datasets.load_dataset(
                 self.name, config.subset, split=config.split, revision=self.commit, streaming=True
             )
-
-        yield self.name, dataset_records(self.name, load)
 
 
 def find_source(name: str) -> Source:
@@ -94,9 +113,12 @@ def find_source(name: str) -> Source:
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
         require(matches, f"No file matches {name}.")
         return Files(_files_in(matches, name))
-    is_hub_id = "/" in name and hub.could_be_id(name) and not readers.is_data_file(path)
-    require(is_hub_id, f"There is no file or folder {name}.")
+    require(names_hub_dataset(name), f"There is no file or folder {name}.")
     return HubDataset.find(name)
+
+
+def names_hub_dataset(name: str) -> bool:
+    return "/" in name and hub.could_be_id(name) and not readers.is_data_file(Path(name))
 
 
 def _files_in(paths: list[Path], name: str) -> list[readers.File]:

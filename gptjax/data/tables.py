@@ -1,5 +1,6 @@
 """Finding the text in tables: JSON, JSONL, CSV, and whatever the `datasets` library opens."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -17,6 +18,7 @@ Table = tuple[str, Iterator[Record]]
 """With its name."""
 
 MAX_JSON_CHARACTERS = 2**30  # A .json file is parsed whole.
+BLOCK_CHARACTERS = 2**20
 HEADER_SEARCH_LINES = 20
 FIELD_SEARCH_RECORDS = 1000
 
@@ -37,23 +39,32 @@ def _no_such_field(name: str, field: str, names: Iterable[str]) -> UserError:
     return UserError(f"{name} has no field {field!r}. Set --data.text_field to one of: {listed}.")
 
 
-def texts(name: str, records: Iterator[Record], field: str) -> Iterator[list[bytes]]:
+def texts(name: str, records: Iterator[Record], field: str) -> Iterator[Iterator[bytes]]:
     """The text of each record. Some may lack the field, as long as one near the top has it."""
-    first = list(itertools.islice(records, FIELD_SEARCH_RECORDS))
-    rows = [row for _, row in first if isinstance(row, dict)]
-    names = dict.fromkeys(key for row in rows for key in row)
-    if rows and not any(_is_named(key, field) for key in names):
-        raise _no_such_field(name, field, names)
-    for place, text in itertools.chain(first, records):
+    names: dict[str, None] = {}
+    is_found = False
+    for number, (place, text) in enumerate(records, 1):
         if isinstance(text, dict):
+            if not is_found:
+                names |= dict.fromkeys(text)
+                is_found = any(_is_named(key, field) for key in text)
+                if number >= FIELD_SEARCH_RECORDS and not is_found:
+                    break
             text = find_field(text, field)
         if not isinstance(text, str | None):
             raise UserError(f"{name}, {place}: expected text, but found a {type(text).__name__}.")
-        try:
-            yield [(text or "").encode()]
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            raise UserError(f"{name}, {place}: {half} is half of a character.") from error
+        yield _blocks(text or "", name, place)
+    if names and not is_found:
+        raise _no_such_field(name, field, names)
+
+
+def _blocks(text: str, name: str, place: str) -> Iterator[bytes]:
+    try:
+        for start in range(0, len(text), BLOCK_CHARACTERS):
+            yield text[start : start + BLOCK_CHARACTERS].encode()
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise UserError(f"{name}, {place}: {half} is half of a character.") from error
 
 
 # Numbers stay as they were typed, and the NaN that pandas writes for a gap is no text.
@@ -176,8 +187,14 @@ def _swallowed_rows(text: str, fields: int) -> bool:
 
 
 def dataset_records(name: str, load: Callable[[], Iterable[Any]]) -> Iterator[Record]:
-    try:
+    with read_errors(name):
         yield from ((f"row {number}", row) for number, row in enumerate(load(), 1))
+
+
+@contextlib.contextmanager
+def read_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Arrow's, the network's and the library's own.
         raise UserError(f"Cannot read {name}: {first_line(error)}") from error
 

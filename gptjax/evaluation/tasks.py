@@ -12,10 +12,12 @@ from typing import Any, Literal
 import numpy as np
 
 from gptjax.config import DataConfig
-from gptjax.data.corpus import Corpus
-from gptjax.data.prepare import VALIDATION_FILE, encode_pieces
+from gptjax.data.build import VALIDATION_FILE
+from gptjax.data.encoding import encode_pieces
+from gptjax.data.journal import Journal
 from gptjax.data.readers import Document
 from gptjax.data.sources import find_source
+from gptjax.data.spool import spool
 from gptjax.errors import UserError, require, require_positive, require_types
 from gptjax.evaluation.items import encode_pairs, read_questions, solved_examples
 from gptjax.language_model import LanguageModel, load
@@ -98,16 +100,20 @@ def _perplexity(lm: LanguageModel, job: Evaluation) -> Results:
     )
 
     documents: list[list[np.ndarray]] = []
-    with tempfile.TemporaryFile() as file:
-        corpus = Corpus.spool(str(job.data), _documents(job), file, job.limit)
-        for opens_document, ids in encode_pieces(lm.tokenizer, corpus.pieces()):
-            if opens_document:
+    with tempfile.TemporaryDirectory() as scratch, Journal(Path(scratch)) as journal:
+        parts = find_source(job.reading.path).parts(job.reading)
+        corpus = spool(str(job.data), parts, journal, max_documents=job.limit)
+        size = corpus.size
+        for piece, ids in itertools.chain.from_iterable(
+            encode_pieces(lm.tokenizer, corpus.pieces())
+        ):
+            if piece.opens_document:
                 documents.append([])
             documents[-1].append(np.array(ids, np.int32))
     start = lm.tokenizer.as_prompt([])
-    scores = scorer.documents(start, map(np.concatenate, documents), stride, corpus.size)
+    scores = scorer.documents(start, map(np.concatenate, documents), stride, size)
     loss = scores.pop("loss")
-    method = {"bytes": corpus.size, "context": scorer.length, "stride": stride}
+    method = {"bytes": size, "context": scorer.length, "stride": stride}
     return {"loss": loss, "perplexity": float(np.exp(loss)), **scores, **method}
 
 

@@ -1,5 +1,6 @@
 """The host's side of generation: which program to run next, and how large a cache it needs."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -7,11 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from gptjax.cache import resized
 from gptjax.generation.continuation import Continuation
 from gptjax.generation.sampling import Dials, Options
 from gptjax.generation.steps import CHUNK, State, decode, prefill, step
+from gptjax.mesh import HEADS, WHOLE, constrain
 from gptjax.model import GPT
 
 SMALLEST_BUCKET = 32
@@ -21,9 +24,9 @@ FIRST_ROOM = 256  # Slots for new tokens at the start. A text that goes on longe
 class Decoder:
     """Drives `steps`, compiling each once for every bucket of sizes."""
 
-    def __init__(self, model: GPT, vocab_size: int) -> None:
+    def __init__(self, model: GPT, vocab_size: int, mesh: Mesh | None = None) -> None:
         """Ids from `vocab_size` up, which a padded model may have, are never drawn."""
-        self._model, self._vocab_size = model, vocab_size
+        self._model, self._vocab_size, self._mesh = model, vocab_size, mesh
         self._programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._compile_seconds = 0.0
 
@@ -90,7 +93,8 @@ class Decoder:
         else:
             cache = self._call(GPT.empty_cache, batch=len(rows), slots=1)
         last = np.array([row.tokens[-1] for row in rows], np.int32)
-        state = State(cache, *jax.device_put((last, positions, seen)))
+        whole = self._mesh and NamedSharding(self._mesh, WHOLE)
+        state = State(cache, *jax.device_put((last, positions, seen), whole))
         return jax.block_until_ready(state)  # Or its time would hide behind a compilation.
 
     def _bucket(self, length: int, steps: int = 1) -> int:
@@ -111,12 +115,26 @@ class Decoder:
         if key not in self._programs:
             began = time.perf_counter()
             bound = functools.partial(function, self._model, **static)
-            self._programs[key] = jax.jit(bound, donate_argnames=donate).lower(*arguments).compile()
+            with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
+                program = jax.jit(_settled(bound), donate_argnames=donate)
+                self._programs[key] = program.lower(*arguments).compile()
             self._compile_seconds += time.perf_counter() - began
         return self._programs[key](*arguments)
 
     def _clock(self) -> float:
         return time.perf_counter() - self._compile_seconds
+
+
+def _settled(function: functools.partial[Any]) -> Callable[..., Any]:
+    """On a mesh, each program leaves the cache split by rows and heads, and the rest whole."""
+
+    @functools.wraps(function)
+    def settled(*arguments: Any) -> Any:
+        results = function(*arguments)
+        return jax.tree.map(lambda x: constrain(x, HEADS if x.ndim == 4 else WHOLE), results)
+
+    settled.__name__ = function.func.__name__
+    return settled
 
 
 def _resized(_: GPT, cache: Any, slots: int) -> Any:

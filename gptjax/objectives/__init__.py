@@ -20,7 +20,10 @@ class Objective(Protocol):
         ...
 
     def batch(self, step: int) -> Batch:
-        """`train.batch_size` rows that depend only on the step, so that a resume is exact."""
+        """`train.batch_size` rows that depend only on the step, so that a resume is exact.
+
+        With several processes it may give just those of `gptjax.mesh.own_rows`.
+        """
         ...
 
     def loss(

@@ -10,10 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from gptjax.mesh import ROWS, WHOLE, per_device
+from gptjax.mesh import AXES, BATCH_AXES, ROWS, TENSOR, WHOLE, constrain, open_size, per_device
 from gptjax.products import einsum
 
 # Logits held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
@@ -40,8 +41,14 @@ def cross_entropy(
         chunks = [_in_chunks(x, chunk_tokens) for x in (hidden, targets, weights)]
         return _total(dtype, unembedding, *chunks)[None]
 
-    totals = per_device(on_device, ROWS, WHOLE, ROWS, ROWS)(hidden, unembedding, targets, weights)
-    return totals.sum()
+    # Devices that share rows take a stretch of each, so that none repeats another's work.
+    hidden = constrain(hidden, ROWS)
+    if spare := -targets.shape[1] % open_size(TENSOR):
+        hidden = jnp.pad(hidden, [(0, 0), (0, spare), (0, 0)])
+        targets, weights = (jnp.pad(x, [(0, 0), (0, spare)]) for x in (targets, weights))
+    tokens = PartitionSpec(BATCH_AXES, TENSOR)
+    totals = per_device(on_device, [tokens, WHOLE, tokens, tokens], PartitionSpec(AXES))
+    return totals(hidden, unembedding, targets, weights).sum()
 
 
 def _in_chunks(x: Array, most: int) -> Array:

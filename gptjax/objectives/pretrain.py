@@ -12,6 +12,7 @@ from gptjax.config import Config
 from gptjax.data.batches import checked_ids, training_windows
 from gptjax.data.prepare import Tokens
 from gptjax.errors import require
+from gptjax.mesh import own_rows
 from gptjax.model import GPT
 from gptjax.objectives import Params
 from gptjax.objectives.cross_entropy import cross_entropy
@@ -48,9 +49,8 @@ class Pretrain:
 
     def batch(self, step: int) -> TokenBatch:
         config = self.config
-        windows = training_windows(
-            self.tokens.train, config.window, config.train.batch_size, config.seed, step
-        )
+        rows = step * config.train.batch_size + own_rows(config.train.batch_size)
+        windows = training_windows(self.tokens.train, config.window, config.seed, rows)
         ids = checked_ids(windows, config.model.vocab_size)
         return TokenBatch(ids[:, :-1], ids[:, 1:], np.ones_like(ids[:, 1:], np.float32))
 
@@ -59,7 +59,10 @@ class Pretrain:
     ) -> tuple[jax.Array, jax.Array]:
         inputs, targets, weights = map(jnp.asarray, batch)
         model = self.model.bind({"params": params}, rngs={"dropout": dropout_key})
-        hidden, _ = model.hidden(inputs)
+        positions = segments = None
+        if self.config.train.mask_documents:
+            positions, segments = _by_document(inputs == self.tokens.tokenizer.eot_id)
+        hidden, _ = model.hidden(inputs, positions, segments)
         total = cross_entropy(hidden, model.unembedding(), targets, weights, model.dtype)
         return total, weights.sum()
 
@@ -71,3 +74,9 @@ class Pretrain:
             tokens.tokenizer.as_prompt([]), documents, window, tokens.val_bytes
         )
         return {"val_loss": scores["loss"], "val_bpb": scores["bits_per_byte"]}
+
+
+def _by_document(is_first: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Positions and segments under which each document reads as it would alone."""
+    slots = jnp.arange(is_first.shape[1])
+    return slots - jax.lax.cummax(slots * is_first, axis=1), is_first.cumsum(axis=1)

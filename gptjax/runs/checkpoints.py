@@ -1,22 +1,29 @@
 """Saving, pruning and opening checkpoints. The only file that knows orbax."""
 
-import shutil
+import logging
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
-from gptjax.errors import UserError, first_line
+from gptjax import hosts
+from gptjax.errors import UserError, first_line, is_out_of_memory, require
 from gptjax.runs.directory import Run
 
 Parts = dict[str, Any]
 """Pytrees by name. Each can be opened without the others."""
 
+log = logging.getLogger(__name__)
+
 
 class Saver:
-    """Writes one checkpoint at a time in the background. An old one goes only after that."""
+    """Writes one checkpoint at a time in the background. An old one goes only after that.
+
+    All processes write their own shards. The lead alone deletes.
+    """
 
     def __init__(self, run: Run, keep_latest: int, keep_for_good: Collection[int]) -> None:
         self._run = run
@@ -24,24 +31,26 @@ class Saver:
         self._keep_for_good = keep_for_good
         self._writing: tuple[int, Future[None]] | None = None
         self._watcher = ThreadPoolExecutor(1, "gptjax-save")
-        run.checkpoints_path.mkdir(exist_ok=True)
-        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):  # Left by a killed process.
-            for leftover in run.checkpoints_path.glob(pattern):
-                shutil.rmtree(leftover)
+        hosts.from_lead(run.remove_leftovers)
+        self._prune()
 
     def __enter__(self) -> "Saver":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind and hosts.are_several():  # A lost process would never finish its part.
+            return
         with self._watcher:
             self.wait()
 
     def save(self, step: int, parts: Parts) -> None:
         """Returns once the arrays are copied, so the next step may overwrite them."""
         self.wait()
+        hosts.from_lead(self._run.publish)
+        metadata: Any = {"checksums": _checksums(parts)}
         try:
             path = self._run.checkpoint_path(step)
-            response = ocp.save_checkpointables_async(path, parts)
+            response = ocp.save_checkpointables_async(path, parts, custom_metadata=metadata)
             self._writing = step, self._watcher.submit(response.result)
         except Exception as error:
             raise self._failure(step, error) from error
@@ -64,29 +73,79 @@ class Saver:
     def _failure(self, step: int, error: Exception) -> UserError:
         latest = self._run.latest_step()
         return UserError(
-            f"Cannot save step {step:,} in {self._run.path}: {first_line(error)}\n"
+            f"Cannot save step {step:,} in {self._run.name}: {first_line(error)}\n"
             f"Check that the disk has room. The same command then goes on from step {latest:,}."
         )
 
     def _prune(self) -> None:
-        steps = self._run.saved_steps()
-        keep = {*steps[-self._keep_latest :], *self._keep_for_good, self._run.best_step()}
-        for step in set(steps) - keep:
-            # Renamed first, so that a kill cannot leave part of a checkpoint under a valid name.
-            path = self._run.checkpoint_path(step)
-            shutil.rmtree(path.rename(path.with_suffix(".deleted")))
+        if hosts.is_lead():
+            steps = self._run.saved_steps()
+            keep = {*steps[-self._keep_latest :], *self._keep_for_good, self._run.best_step()}
+            for step in set(steps) - keep:
+                self._run.delete_checkpoint(step)
 
 
-def restore(run: Run, step: int, shapes: Parts, sharding: jax.sharding.Sharding) -> Parts:
-    """Open the named parts onto `sharding`, whatever devices they were saved from."""
-    targets = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes
+def restore(run: Run, step: int, targets: Parts) -> Parts:
+    """Open the named parts with the shardings of `targets`, wherever they were saved from."""
+    path, context = run.checkpoint_path(step), ocp.Context()
+    is_shared = not all(x.sharding.is_fully_addressable for x in jax.tree.leaves(targets))
+    if hosts.are_several():  # Or a process whose shard is damaged would leave the rest waiting.
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+        context.multiprocessing.barrier_sync_key_prefix = f"process{jax.process_index()}"
+    others = ", ".join(str(other) for other in run.saved_steps() if other != step)
+    cure = f"The run also has: {others}." if others else "The run has no other."
+
+    def load() -> tuple[Parts, Any]:
+        try:
+            with context:
+                metadata = ocp.checkpointables_metadata(path).custom_metadata
+                return ocp.load_checkpointables(path, targets), metadata or {}
+        except Exception as error:  # orbax and tensorstore raise many kinds.
+            if is_out_of_memory(error):
+                raise
+            message = f"Cannot open the checkpoint {path}: {first_line(error)}\n{cure}"
+            raise UserError(message) from error
+
+    parts, metadata = hosts.together(load) if is_shared else load()
+    for name, found in _checksums(parts).items():
+        require(
+            metadata.get("checksums", {}).get(name, found) == found,
+            f"Cannot open the checkpoint {path}: its {name} are not the numbers saved.\n{cure}",
+        )
+    return parts
+
+
+def restore_latest(run: Run, steps: list[int], targets: Parts) -> tuple[int, Parts]:
+    """The last of `steps` that opens. Later ones are set aside, but only once it has."""
+    faults: dict[int, str] = {}
+    for step in reversed(steps):
+        try:
+            parts = restore(run, step, targets)
+        except UserError as error:
+            faults[step] = str(error).splitlines()[0]
+            continue
+        for damaged, fault in faults.items():
+            kept = hosts.from_lead(lambda damaged=damaged: run.set_aside(damaged))  # type: ignore[misc]
+            log.warning(f"{fault}\nFalling back to step {step:,}. The damaged one is now {kept}.")
+        return step, parts
+    raise UserError(
+        f"{faults[steps[-1]]}\nNo earlier one opens either, and nothing was changed. "
+        "If they are beyond repair, start again with another --out."
     )
-    path = run.checkpoint_path(step)
-    try:
-        return ocp.load_checkpointables(path.resolve(), targets)
-    except Exception as error:  # orbax and tensorstore raise many kinds.
-        raise UserError(
-            f"Cannot open the checkpoint {path}: {first_line(error)}\n"
-            "If it is damaged, move it away, and the run falls back to another."
-        ) from error
+
+
+def _checksums(parts: Parts) -> dict[str, str]:
+    """The sum of each part's bit patterns, which is the same on any mesh.
+
+    tensorstore checks its index, but would hand over damaged numbers without a word.
+    """
+    own = dict.fromkeys(parts, 0)
+    for name, part in parts.items():
+        for shard in (shard for x in jax.tree.leaves(part) for shard in x.addressable_shards):
+            if shard.replica_id == 0:
+                values = np.asarray(shard.data)
+                own[name] += int(values.view(f"u{values.itemsize}").sum(dtype=np.uint64))
+    is_shared = not all(x.is_fully_addressable for x in jax.tree.leaves(parts))
+    sums = hosts.gather(own) if is_shared else [own]
+    return {name: f"{sum(each[name] for each in sums) % 2**64:x}" for name in parts}

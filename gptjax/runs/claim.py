@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
 import filelock
 
@@ -17,6 +16,10 @@ from gptjax.runs.directory import RUNS, Manifest, Run, local_runs
 MAY_CHANGE = (
     "out",
     "mesh.",
+    "cluster.",
+    "log.",
+    "train.remat",
+    "train.scan_layers",
     "train.micro_batch_size",
     "train.log_every",
     "train.eval_every",
@@ -33,11 +36,10 @@ log = logging.getLogger(__name__)
 def claim_run(wanted: Manifest, name: str, files: dict[str, bytes]) -> Iterator[Run]:
     """Lock the run's directory and bring it in line with `wanted`. A new run is given `files`."""
     out = wanted.config.out
-    run = Run(Path(out).expanduser()) if out else _matching_run(wanted) or _free_run(name, wanted)
-    run = Run(run.path.resolve())
+    run = Run.at(out or (_matching_run(wanted) or _free_run(name, wanted)).path)
     require(
         _is_usable(run),
-        f"{run.path} already holds something other than a run. Pick a new or empty --out.",
+        f"{run.name} already holds something other than a run. Pick a new or empty --out.",
     )
     with _locked(run):
         if run.saved_steps():
@@ -48,7 +50,9 @@ def claim_run(wanted: Manifest, name: str, files: dict[str, bytes]) -> Iterator[
                 (run.path / stale).unlink(missing_ok=True)
             for file_name, content in files.items():
                 write_atomically(run.path / file_name, content)
-        run.rewind_metrics(run.latest_step())
+        if run.store:
+            run.store.take_over()
+        run.publish()
         yield run
 
 
@@ -73,7 +77,7 @@ def differences(run: Run, saved: Manifest, wanted: Manifest) -> list[str]:
 def _continued(run: Run, wanted: Manifest) -> Manifest:
     saved, step = run.read_manifest(), run.latest_step()
     found = differences(run, saved, wanted)
-    require(not found, f"{run.path} holds another run: {'; '.join(found)}. Pick another --out.")
+    require(not found, f"{run.name} holds another run: {'; '.join(found)}. Pick another --out.")
     extended_at = tuple(at for at in saved.extended_at if at <= step)  # Checkpoints can be removed.
     if wanted.config.train.steps not in (saved.config.train.steps, step):
         extended_at = tuple(sorted({*extended_at, step}))
@@ -117,6 +121,8 @@ def _is_usable(run: Run) -> bool:
     if run.config_path.exists():
         run.read_manifest()  # Refuses a config.json that is not ours.
         return True
+    if run.store:
+        return run.store.is_empty
     is_empty = run.path.is_dir() and all(path.name.startswith(".") for path in run.path.iterdir())
     return is_empty or not run.path.exists()
 

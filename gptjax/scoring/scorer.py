@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from gptjax.errors import NOT_FINITE, require
-from gptjax.mesh import ROWS, WHOLE
+from gptjax.mesh import ROWS, WHOLE, batch_shards, constrain, put
 from gptjax.model import GPT
 from gptjax.products import dot_rows, slice_rows
 from gptjax.progress import Bar
@@ -38,11 +38,11 @@ class Scorer:
     def __init__(
         self, model: GPT, params: Any, mesh: Mesh, length: int, quiet: bool = False
     ) -> None:
-        """The model reads at most `length` tokens at once."""
+        """The model reads at most `length` tokens at once. `params` already lie on `mesh`."""
         self.length = length
         self._model = model.clone(kernel="plain")  # The fused kernels take no mask of our making.
         self._mesh, self._quiet = mesh, quiet
-        self._params = jax.device_put(params, NamedSharding(mesh, WHOLE))
+        self._params, self._shards = params, batch_shards(mesh)
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._batch_tokens, self._block = CPU_SIZES if on_cpu else ACCELERATOR_SIZES
 
@@ -57,7 +57,7 @@ class Scorer:
             log.warning(f"{cut:,} prompts lose their start, to fit {self.length} tokens.")
         log_p, misses, done = np.zeros(len(requests)), np.zeros(len(requests), int), 0
         running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
-        batches = pack(requests, self.length, self._batch_tokens, self._mesh.size)
+        batches = pack(requests, self.length, self._batch_tokens, self._shards)
         with Bar(sum(lengths), visible=not self._quiet) as bar:
             while (batch := next(batches, None)) or running:
                 if batch:
@@ -83,11 +83,12 @@ class Scorer:
 
     def _launch(self, batch: Batch) -> tuple[Array, Array]:
         # The head runs only where there is a token to score, in few sizes so as to compile little.
-        multiple = -(-batch.tokens.size // (8 * self._mesh.size)) * self._mesh.size
+        multiple = -(-batch.tokens.size // (8 * self._shards)) * self._shards
         scored = [np.pad(x, (0, -len(x) % multiple)) for x in (batch.sources, batch.targets)]
-        arrays = jax.device_put([*batch[:3], *scored], NamedSharding(self._mesh, ROWS))
-        hidden = _hidden(self._model, self._params, *arrays[:3])
-        return _log_probabilities(self._model, self._block, self._params, hidden, *arrays[3:])
+        arrays = [put(x, NamedSharding(self._mesh, ROWS)) for x in [*batch[:3], *scored]]
+        with jax.set_mesh(self._mesh):
+            hidden = _hidden(self._model, self._params, *arrays[:3])
+            return _log_probabilities(self._model, self._block, self._params, hidden, *arrays[3:])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -120,4 +121,5 @@ def _log_probabilities(
 
     log_totals, bests, candidates = jax.lax.map(one_block, jnp.arange(0, vocab, size))
     target = candidates[targets // size, jnp.arange(len(x))]
-    return target - jax.nn.logsumexp(log_totals, axis=0), target == bests.max(axis=0)
+    log_p, is_best = target - jax.nn.logsumexp(log_totals, axis=0), target == bests.max(axis=0)
+    return constrain(log_p, WHOLE), constrain(is_best, WHOLE)  # Every process reads them.

@@ -41,9 +41,9 @@ class Feed:
         """The steps of each call from `start` on, with their inputs, fetched one call ahead."""
         with ThreadPoolExecutor(1, "gptjax-feed") as pool:
             steps = self.steps_from(start)
-            ahead = pool.submit(self.inputs, steps)
+            ahead = None
             while steps:
-                current = steps, ahead.result()
+                current = steps, ahead.result() if ahead else self.inputs(steps)
                 if steps := self.steps_from(steps.stop):
                     ahead = pool.submit(self.inputs, steps)
                 yield current
@@ -56,7 +56,8 @@ class Feed:
         return range(start, min(start + self.stack_size, train.steps, *due))
 
     def inputs(self, steps: range) -> Inputs:
-        stack = [self._of_step(step) for step in steps]
+        with jax.set_mesh(self.layout.mesh):  # It holds for one thread, and tells whose rows.
+            stack = [self._of_step(step) for step in steps]
         stack += stack[-1:] * (self.stack_size - len(stack))  # One shape, so one compilation.
         return self.layout.place_steps(jax.tree.map(lambda *xs: np.stack(xs), *stack))
 

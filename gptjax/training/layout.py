@@ -1,13 +1,17 @@
 """How a run uses the devices: which ones, and how each batch is divided among them."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gptjax.config import Config
+from gptjax.devices import choose_mesh
 from gptjax.errors import nearest_divisor, require
-from gptjax.mesh import BATCH_AXIS, WHOLE, make_mesh
+from gptjax.mesh import BATCH_AXES, WHOLE, batch_shards, own_rows, put
 from gptjax.objectives import Batch
 from gptjax.training.step import Inputs
 
@@ -19,24 +23,20 @@ class Layout:
     mesh: Mesh
     micro_batches: int
     rows: int
-    """In one micro-batch, over all the devices."""
+    """In one micro-batch, on one device."""
 
     @classmethod
-    def of(cls, config: Config) -> "Layout":
-        available, batch = jax.local_devices(), config.train.batch_size
-        devices = config.mesh.data or len(available)
+    def of(cls, config: Config, devices: Sequence[jax.Device]) -> "Layout":
+        mesh = choose_mesh(config.mesh, config.model, devices)
+        batch, shards = config.train.batch_size, batch_shards(mesh)
         require(
-            devices <= len(available),
-            f"mesh.data={devices} asks for more devices than the {len(available)} that JAX sees.",
+            batch % shards == 0,
+            f"train.batch_size={batch} does not divide over {shards} devices. "
+            f"Try --train.batch_size={max(1, round(batch / shards)) * shards}.",
         )
-        require(
-            batch % devices == 0,
-            f"train.batch_size={batch} does not divide over {devices} devices. "
-            f"Try --train.batch_size={max(1, round(batch / devices)) * devices}.",
-        )
-        share = batch // devices
+        share = batch // shards
         micro = min(config.train.micro_batch_size or share, share)
-        if not config.train.micro_batch_size and available[0].platform == "cpu":
+        if not config.train.micro_batch_size and devices[0].platform == "cpu":
             most = max(1, CPU_MICRO_BATCH_TOKENS // config.window)
             micro = max(rows for rows in range(1, min(most, share) + 1) if share % rows == 0)
         require(
@@ -44,7 +44,7 @@ class Layout:
             f"train.micro_batch_size={micro} does not divide the {share} sequences that each "
             f"device gets. Try --train.micro_batch_size={nearest_divisor(share, micro)}.",
         )
-        return cls(make_mesh(available[:devices]), share // micro, micro * devices)
+        return cls(mesh, share // micro, micro)
 
     @property
     def device(self) -> jax.Device:
@@ -58,9 +58,29 @@ class Layout:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, WHOLE)
 
+    @functools.cached_property
+    def _own_rows(self) -> np.ndarray:
+        return own_rows(batch_shards(self.mesh) * self.micro_batches * self.rows, self.mesh)
+
     def split(self, batch: Batch) -> Batch:
-        return jax.tree.map(lambda x: x.reshape(self.micro_batches, self.rows, *x.shape[1:]), batch)
+        """This process's rows as (micro-batch, row, ...). Each device divides its own share."""
+
+        def split(x: np.ndarray) -> np.ndarray:
+            x = x if len(x) == len(self._own_rows) else x[self._own_rows]
+            by_device = x.reshape(-1, self.micro_batches, self.rows, *x.shape[1:])
+            return by_device.swapaxes(0, 1).reshape(self.micro_batches, -1, *x.shape[1:])
+
+        return jax.tree.map(split, batch)
 
     def place_steps(self, stack: Inputs) -> Inputs:
-        by_row = NamedSharding(self.mesh, PartitionSpec(None, None, BATCH_AXIS))
-        return jax.device_put(stack, Inputs(by_row, self.replicated, self.replicated))  # type: ignore[arg-type]
+        by_row = NamedSharding(self.mesh, PartitionSpec(None, None, BATCH_AXES))
+        rows = batch_shards(self.mesh) * self.rows
+
+        def place(x: np.ndarray) -> jax.Array:
+            shape = (*x.shape[:2], rows, *x.shape[3:])
+            return jax.make_array_from_process_local_data(by_row, x, shape)
+
+        micro_batches, *scalars = stack
+        return Inputs(
+            jax.tree.map(place, micro_batches), *(put(x, self.replicated) for x in scalars)
+        )

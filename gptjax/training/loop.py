@@ -4,82 +4,70 @@ import collections
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 
-from gptjax.config import Config
-from gptjax.objectives import Objective, Params
+from gptjax import hosts
+from gptjax.mesh import put
+from gptjax.objectives import Params
 from gptjax.progress import Bar
-from gptjax.runs.checkpoints import Parts, Saver, restore
+from gptjax.runs.checkpoints import Parts, Saver, restore_latest
 from gptjax.runs.directory import Run
-from gptjax.saved_model import SavedModel
-from gptjax.training.feed import Feed, steps_per_call
-from gptjax.training.layout import Layout
+from gptjax.sharding import sharding_of, shardings
+from gptjax.training.job import Job
 from gptjax.training.monitor import Monitor
-from gptjax.training.optimizer import make_optimizer
 from gptjax.training.signals import StopRequest
-from gptjax.training.step import State, Stats, Stepper
+from gptjax.training.step import State, Stats
+from gptjax.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
 
-def fit(
-    objective: Objective, config: Config, layout: Layout, run: Run, base: SavedModel | None
-) -> int | None:
-    """Train from the run's latest checkpoint, or else from `base`, or else from scratch.
+def fit(job: Job, run: Run) -> int | None:
+    """Train from the run's latest checkpoint, or else from the job's base, or else from scratch.
 
     Returns the signal that cut training short, if one did.
     """
-    train, start = config.train, run.latest_step()
-    extended_at = run.read_manifest().extended_at
-    stepper = Stepper(objective, make_optimizer(config.optim), config.seed)
-    init = jax.jit(stepper.init, donate_argnums=0, out_shardings=layout.replicated)
-    shapes = init.eval_shape(None)
-    frozen = jax.device_put(objective.frozen(), layout.replicated)
-
-    parameters = sum(x.size for x in jax.tree.leaves(shapes.params))
-    stack_size = steps_per_call(config, parameters, layout)
-    feed = Feed(objective, config, layout, stack_size, max(extended_at, default=0))
-    traced = jax.jit(stepper.steps, donate_argnums=0, out_shardings=layout.replicated).lower(
-        shapes, frozen, feed.inputs(feed.steps_from(start)), np.int32(1)
-    )
-    with ThreadPoolExecutor(1, "gptjax-compile") as pool:
-        compiling = pool.submit(traced.compile)
-        state = _restored(run, shapes, layout) if start else init(_weights_of(base, layout))
-    take_steps = compiling.result()
-    losses, best_step = run.val_losses(), run.best_step()
-    best = losses[best_step] if best_step else math.inf
+    objective, train, mesh = job.objective, job.config.train, job.layout.mesh
+    frozen = objective.frozen()
+    frozen = jax.tree.map(put, frozen, shardings(frozen, mesh))
+    start, state, take_steps = _get_ready(job, run, frozen)
+    extended_at, best = hosts.from_lead(lambda: _history(run, start))
+    feed = job.feed(schedule_start=max(extended_at, default=0))
 
     # The host reads each result two calls late, so an accelerator always has work in hand.
-    lag = 2 if layout.is_accelerated else 0
-    running: collections.deque[tuple[int, Stats]] = collections.deque()
+    lag = 2 if job.layout.is_accelerated else 0
+    running: collections.deque[tuple[int, Stats, Any]] = collections.deque()
     with (
-        StopRequest() as stop,
+        hosts.together(lambda: Trackers(job.config, run, start)) as trackers,
+        StopRequest(mesh) as stop,
         Saver(run, train.keep, extended_at) as saver,
-        Bar(train.steps, start) as bar,
+        Bar(train.steps, start, visible=hosts.is_lead() and start < train.steps) as bar,
     ):
-        monitor = Monitor(run, config, start, int(state.skipped), bar)
-        if base and start == 0:  # To show whether training improves on it.
-            monitor.write(0, objective.validate(state.params, frozen, layout.mesh))
+        monitor, stopping = Monitor(job, run, start, int(state.skipped), bar, trackers), 0
+        if job.base and start == 0:  # To show whether training improves on it.
+            monitor.write(0, objective.validate(state.params, frozen, mesh))
             monitor.restart_clock()
         for steps, inputs in feed.calls(start):
+            trackers.before(steps, state)
             state, stats = take_steps(state, frozen, inputs, np.int32(len(steps)))
             step, is_last = steps.stop, steps.stop == train.steps
             is_validated = is_last or step % train.eval_every == 0
             is_saved = is_last or step % train.save_every == 0
-            running.append((step, stats))
-            while len(running) > lag or (running and (is_validated or is_saved or stop.signal)):
-                done, stats = running.popleft()
+            running.append((step, stats, stop.ask()))
+            while len(running) > lag or (running and (is_validated or is_saved or stopping)):
+                done, stats, answer = running.popleft()
                 metrics = monitor.finished(done, stats)
                 if done == step and is_validated:
-                    metrics |= objective.validate(state.params, frozen, layout.mesh)
+                    metrics |= objective.validate(state.params, frozen, mesh)
                     is_saved |= metrics["val_loss"] < best
                     best = min(best, metrics["val_loss"])
                 monitor.write(done, metrics)
+                stopping = stopping or answer()
             saver.check()
             if not running:
-                stopping = stop.signal
                 if is_saved or stopping:
                     saver.save(step, _to_parts(state))
                 if stopping and not is_last:
@@ -88,14 +76,36 @@ def fit(
     return None
 
 
-def _weights_of(base: SavedModel | None, layout: Layout) -> Params:
-    return base and base.params(lambda _, x: jax.device_put(x.astype("f4"), layout.replicated))
+def _get_ready(job: Job, run: Run, frozen: Params) -> tuple[int, State, Any]:
+    """The step to start from, its state, and the program, which compiles in the meantime."""
+    saved, last = hosts.from_lead(run.saved_steps), job.config.train.steps
+    with ThreadPoolExecutor(1, "gptjax-compile") as pool:
+        compiling = None if last in saved else pool.submit(job.lower(frozen).compile)
+        if saved:  # Even a finished run is opened, since its last checkpoint may be damaged.
+            start, parts = restore_latest(run, saved, _to_parts(job.shapes))
+            state = State(parts["params"], **parts["training"])
+        else:
+            start, state = 0, job.init(_base_weights(job))
+    if start == last:
+        log.info("This run is finished. A larger --train.steps extends it.")
+        return start, state, None
+    if start:
+        log.info(f"Resuming from step {start:,}.")
+    return start, state, compiling.result() if compiling else job.lower(frozen).compile()
 
 
-def _restored(run: Run, shapes: State, layout: Layout) -> State:
-    log.info(f"Resuming from step {run.latest_step():,}.")
-    parts = restore(run, run.latest_step(), _to_parts(shapes), layout.replicated)
-    return State(parts["params"], **parts["training"])
+def _base_weights(job: Job) -> Params:
+    mesh = job.layout.mesh
+    return job.base and job.base.params(
+        lambda path, x: put(x.astype("f4"), sharding_of(path, x.shape, mesh)), mesh
+    )
+
+
+def _history(run: Run, start: int) -> tuple[tuple[int, ...], float]:
+    """Where the run was extended, and its best loss so far."""
+    run.rewind(start)
+    best_step = run.best_step()
+    return run.read_manifest().extended_at, run.val_losses()[best_step] if best_step else math.inf
 
 
 def _to_parts(state: State) -> Parts:

@@ -6,11 +6,14 @@ import time
 
 import jax
 
-from gptjax.config import Config
+from gptjax import hosts
 from gptjax.errors import UserError
 from gptjax.progress import Bar, clock
 from gptjax.runs.directory import Run
+from gptjax.training.cost import flops_per_token, peak_flops
+from gptjax.training.job import Job
 from gptjax.training.step import Stats
+from gptjax.training.trackers import Trackers
 
 MAX_SKIPPED_IN_A_ROW = 10
 
@@ -18,12 +21,16 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, run: Run, config: Config, start: int, skipped: int, bar: Bar) -> None:
-        self._run, self._config, self._skipped = run, config, skipped
+    def __init__(
+        self, job: Job, run: Run, start: int, skipped: int, bar: Bar, trackers: Trackers
+    ) -> None:
+        self._run, self._config, self._skipped = run, job.config, skipped
+        peak = peak_flops(job.config, job.layout.device, job.dtype)
+        self._most_tokens_per_s = peak and peak * job.layout.mesh.size / flops_per_token(job.config)
         self._logged_step = start
         self._clock = time.perf_counter()
         self._seconds = 0.0  # Spent on steps since the last logged one.
-        self._bar = bar
+        self._bar, self._trackers = bar, trackers
 
     def finished(self, step: int, stats: Stats) -> dict[str, float]:
         """Wait for the steps up to `step`, and return what is to be logged of them."""
@@ -36,7 +43,9 @@ class Monitor:
         steps_per_s = (step - self._logged_step) / self._seconds
         tokens_per_s = steps_per_s * train.batch_size * self._config.window
         left = clock((train.steps - step) / steps_per_s)
-        status = f"loss {stats.loss:.3f}  {tokens_per_s:,.0f} tokens/s  {left} left"
+        mfu = tokens_per_s / self._most_tokens_per_s if self._most_tokens_per_s else None
+        speed = f"{tokens_per_s:,.0f} tokens/s" + (f"  MFU {mfu:.1%}" if mfu else "")
+        status = f"loss {stats.loss:.3f}  {speed}  {left} left"
         self._bar.show(step, status)
         if step % train.log_every and step != train.steps:
             return {}
@@ -47,15 +56,16 @@ class Monitor:
             "loss": float(stats.loss),
             "grad_norm": float(stats.grad_norm),
             "tokens_per_s": round(tokens_per_s, 1),
-        }
+        } | ({"mfu": mfu} if mfu else {})
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         if "val_loss" in metrics:
             scores = (f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val_"))
             log.info(f"step {step}/{self._config.train.steps}  {'  '.join(scores)}")
         finite = {k: v for k, v in metrics.items() if math.isfinite(v)}  # JSON has no NaN.
-        if finite:
+        if finite and hosts.is_lead():
             self._run.append_metrics({"step": step, **finite})
+            self._trackers.write(step, finite)
 
     def restart_clock(self) -> None:
         """Keep what just happened, such as validation, out of the speed."""

@@ -1,35 +1,35 @@
-"""From a config to a trained run: devices, tokens, model, directory, and then the loop."""
+"""From a config to a trained run: processes, devices, tokens, directory, and then the loop."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import numpy as np
 
-from gptjax.attention import best_kernel, usable_kernel
+from gptjax import hosts
 from gptjax.compiling import keep_compiled_programs
 from gptjax.config import Config
-from gptjax.data.prepare import Tokens, prepare
+from gptjax.data.prepare import Recipe, Tokens, prepare
 from gptjax.errors import require
-from gptjax.model import GPT, GPTConfig
-from gptjax.objectives import Objective
 from gptjax.objectives.pretrain import Pretrain
-from gptjax.precision import compute_dtype, product_precision
+from gptjax.precision import product_precision
 from gptjax.runs.claim import claim_run
-from gptjax.runs.directory import Manifest
-from gptjax.training.layout import Layout
+from gptjax.runs.directory import Manifest, Run
+from gptjax.training.job import Hardware, Job, MakeObjective
 from gptjax.training.loop import fit
 from gptjax.training.start import starting_point
+from gptjax.training.trackers import require_installed
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    path: Path
+    path: Path | str
+    """A string for an object store."""
     step: int
     """The latest step on disk."""
     metrics: dict[str, float]
@@ -38,66 +38,73 @@ class Outcome:
     """The signal that stopped training early, if one did."""
 
 
-def train(
-    config: Config,
-    name: str = "run",
-    make_objective: Callable[[GPT, Tokens, Config], Objective] = Pretrain,
-) -> Outcome:
+def train(config: Config, name: str = "run", make_objective: MakeObjective = Pretrain) -> Outcome:
     """Start, resume or extend a run. Without `config.out`, a new one is called runs/`name`."""
+    require_installed(config.log)
+    hosts.join(*dataclasses.astuple(config.cluster))
     keep_compiled_programs()
-    config, base = starting_point(config)
-    layout = Layout.of(config)
-    dtype = np.dtype(compute_dtype(config.train.precision, layout.device, training=True))
-    kernel = usable_kernel(
-        best_kernel(layout.device), dtype, config.window, config.model.head_width
-    )
-    log.info(
-        f"Devices: {layout.mesh.size} x {layout.device.device_kind}, {dtype}, {kernel} attention"
-    )
+    _require_same_settings(config)
+    config, base = hosts.together(lambda: starting_point(config))
+    hardware = Hardware.of(config, jax.devices())
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
         log.warning('JAX is not using an NVIDIA GPU. If there is one: pip install "jax[cuda13]"')
 
-    tokens = prepare(config.data, config.tokenizer)
-    if not base:
-        config = _with_vocabulary(config, tokens.tokenizer.vocab_size)
-    objective = make_objective(GPT(config.model, dtype, kernel), tokens, config)
-    manifest = Manifest(config, tokens.fingerprint, type(objective).__name__)
-    with claim_run(manifest, name, tokens.run_files()) as run, jax.set_mesh(layout.mesh):
-        _describe(config, tokens, objective, layout)
-        log.info(f"Run: {run.path}")
-        signal = None
-        if run.latest_step() < config.train.steps:
-            # The model asks for true float32 products itself, but Muon does not.
-            with jax.default_matmul_precision(product_precision(dtype)):
-                signal = fit(objective, config, layout, run, base)
-        else:
-            log.info("This run is finished. A larger --train.steps extends it.")
-        return Outcome(run.path, run.latest_step(), [{}, *run.read_metrics()][-1], signal)
+    tokens = _shared_tokens(config)
+    job = Job(config, base, hardware, tokens, make_objective)
+    manifest = Manifest(job.config, tokens.fingerprint, type(job.objective).__name__)
+    with (
+        _shared_run(manifest, name, tokens) as run,
+        jax.set_mesh(hardware.layout.mesh),
+        # The model asks for true float32 products itself, but Muon does not.
+        jax.default_matmul_precision(product_precision(hardware.dtype)),
+    ):
+        for line in [*job.describe(tokens), f"Run: {run.name}"]:
+            log.info(line)
+        signal = fit(job, run)
+        hosts.from_lead(run.publish)
+        step, metrics = hosts.from_lead(lambda: (run.latest_step(), run.last_metrics()))
+        return Outcome(run.name if run.store else run.path, step, metrics, signal)
 
 
-def _with_vocabulary(config: Config, size: int) -> Config:
+def _require_same_settings(config: Config) -> None:
+    """Processes that disagree would wait for each other for ever, or learn nonsense."""
+    ours = {k: repr(v) for k, v in config.flat().items() if not k.startswith(("cluster.", "data."))}
+    first, *others = hosts.gather(ours)
+    for key, value in first.items():
+        for process, theirs in enumerate(others, 1):
+            require(
+                theirs[key] == value,
+                f"{key} is {value} in process 0 but {theirs[key]} in process {process}. "
+                "Start them all with the same command.",
+            )
+
+
+def _shared_tokens(config: Config) -> Tokens:
+    """The lead prepares. The others find its work in a shared cache, or else do the same."""
+    if not hosts.are_several():
+        return prepare(config.data, config.tokenizer)
+    recipe = hosts.together(lambda: Recipe(config.data, config.tokenizer))
+    hosts.from_lead(lambda: recipe.tokens().fingerprint)
+    if not all(hosts.gather(recipe.is_done)):
+        log.warning("The hosts do not share GPTJAX_CACHE, so the others now prepare a copy.")
+    tokens = hosts.together(recipe.tokens)
     require(
-        config.model.vocab_size in (size, GPTConfig.vocab_size),
-        f"model.vocab_size comes from the tokenizer, which has {size:,} ids. "
-        "Set --tokenizer.vocab_size instead.",
+        len(set(hosts.gather(tokens.fingerprint))) == 1,
+        f"The text in {config.data.path} is not the same on all the hosts.",
     )
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+    return tokens
 
 
-def _describe(config: Config, tokens: Tokens, objective: Objective, layout: Layout) -> None:
-    model, train = config.model, config.train
-    shapes = jax.eval_shape(lambda: objective.init(jax.random.key(0)))
-    parameters = sum(x.size for x in jax.tree.leaves(shapes))
-    seen = train.steps * train.batch_size * config.window
-    parts = f" in {layout.micro_batches} micro-batches" if layout.micro_batches > 1 else ""
-    log.info(
-        f"Model: {parameters:,} parameters, {model.n_layer} layers of width {model.n_embd}, "
-        f"vocabulary {model.vocab_size:,}"
-    )
-    log.info(
-        f"Data: {len(tokens.train):,} tokens to train on, {tokens.val_bytes:,} bytes to validate"
-    )
-    log.info(
-        f"Plan: {train.steps:,} steps of {train.batch_size} x {config.window} tokens{parts}, "
-        f"{seen / len(tokens.train):.2f} epochs"
-    )
+@contextlib.contextmanager
+def _shared_run(manifest: Manifest, name: str, tokens: Tokens) -> Iterator[Run]:
+    """The lead claims the directory, and the others use the one that it found."""
+    with contextlib.ExitStack() as stack:
+        claim = claim_run(manifest, name, tokens.run_files())
+        claimed = hosts.together(lambda: stack.enter_context(claim) if hosts.is_lead() else None)
+        place = hosts.gather(claimed and claimed.name)[0]
+        run = hosts.together(lambda: claimed or Run.at(str(place)))
+        require(
+            all(hosts.gather(run.config_path.exists())),
+            f"Not every host can see {place}. Put --out on a shared disk, or in gs://.",
+        )
+        yield run

@@ -6,8 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 
+from gptjax.mesh import AXES, DATA, WHOLE, open_size
 from gptjax.objectives import Batch, Objective, Params
+from gptjax.sharding import at_rest
+
+Sums = tuple[tuple[Array, Array], Params]
+"""Of the losses, of their count, and of their gradients."""
 
 
 class State(NamedTuple):
@@ -51,15 +57,38 @@ class Stepper(NamedTuple):
         self, params: Params, frozen: Params, micro_batches: Batch, key: Array
     ) -> tuple[Array, Params]:
         """Sums first and divides once, so it does not matter how the rows were split."""
+        is_accumulated = len(jax.tree.leaves(micro_batches)[0]) > 1
+        add_up = self._sums_per_replica if is_accumulated and open_size(DATA) > 1 else self._sums
+        (total, count), gradient = add_up(params, frozen, micro_batches, key)
+        return optax.tree.scale(1 / jnp.where(count > 0, count, 1), (total, gradient))
+
+    def _sums(self, params: Params, frozen: Params, micro_batches: Batch, key: Array) -> Sums:
         differentiate = jax.value_and_grad(self.objective.loss, has_aux=True)
 
-        def add(sums: Params, micro: tuple[Batch, Array]) -> tuple[Params, None]:
-            return optax.tree.add(sums, differentiate(params, frozen, *micro)), None
+        def add(sums: Sums, micro: tuple[Batch, Array]) -> tuple[Sums, None]:
+            losses, gradient = optax.tree.add(sums, differentiate(params, frozen, *micro))
+            return (losses, at_rest(gradient)), None
 
         keys = jax.random.split(key, len(jax.tree.leaves(micro_batches)[0]))
-        zeros = (jnp.zeros(()), jnp.zeros(())), optax.tree.zeros_like(params)
-        ((total, count), gradient), _ = jax.lax.scan(add, zeros, (micro_batches, keys))
-        return optax.tree.scale(1 / jnp.where(count > 0, count, 1), (total, gradient))
+        zeros = (jnp.zeros(()), jnp.zeros(())), at_rest(optax.tree.zeros_like(params))
+        return jax.lax.scan(add, zeros, (micro_batches, keys))[0]
+
+    def _sums_per_replica(
+        self, params: Params, frozen: Params, micro_batches: Batch, key: Array
+    ) -> Sums:
+        """Copies of the model exchange their gradients once, not after every micro-batch."""
+
+        def on_replica(params: Params, frozen: Params, rows: Batch, key: Array) -> Sums:
+            key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
+            return jax.lax.psum(self._sums(params, frozen, rows, key), DATA)
+
+        return jax.shard_map(
+            on_replica,
+            in_specs=(WHOLE, WHOLE, PartitionSpec(None, DATA), WHOLE),
+            out_specs=WHOLE,
+            axis_names={axis for axis in AXES if axis == DATA or open_size(axis) == 1},
+            check_vma=False,
+        )(params, frozen, micro_batches, key)
 
     def step(self, state: State, frozen: Params, inputs: Inputs) -> tuple[State, Stats]:
         key = jax.random.fold_in(self.key(1), inputs.number)

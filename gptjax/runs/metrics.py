@@ -1,0 +1,39 @@
+"""metrics.jsonl. A long run's has a million lines, so nothing here parses them all."""
+
+import contextlib
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Line = dict[str, Any]
+
+
+def append(path: Path, line: Line) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def newest_first(path: Path, having: str = "step") -> Iterator[tuple[Line, int]]:
+    """The whole lines that have a key, each with the place where it ends."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        start = text.rfind(b"\n") + 1
+        while (found := text.rfind(f'"{having}"'.encode(), 0, start)) >= 0:
+            start, end = text.rfind(b"\n", 0, found) + 1, text.find(b"\n", found) + 1
+            line = None
+            with contextlib.suppress(ValueError):  # A damaged log must not lock up a sound model.
+                line = json.loads(text[start:end])
+            if isinstance(line, dict) and "step" in line and having in line:
+                yield line, end
+
+
+def rewind(path: Path, step: int) -> None:
+    """Forget the lines after `step`, whose work is about to be done again."""
+    with contextlib.closing(newest_first(path)) as lines:  # type: ignore[type-var]
+        end = next((end for line, end in lines if line["step"] <= step), 0)
+    path.touch()
+    os.truncate(path, end)

@@ -1,0 +1,128 @@
+"""A config made concrete: the devices, the model, the tokens, and the programs to run."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gptjax.attention import Kernel, best_kernel, usable_kernel
+from gptjax.config import Config
+from gptjax.data.prepare import Tokens
+from gptjax.depth import Depth
+from gptjax.errors import require
+from gptjax.mesh import AXES
+from gptjax.model import GPT, GPTConfig
+from gptjax.objectives import Objective
+from gptjax.precision import compute_dtype
+from gptjax.saved_model import SavedModel
+from gptjax.sharding import shaped, shardings
+from gptjax.training.feed import Feed, steps_per_call
+from gptjax.training.layout import Layout
+from gptjax.training.optimizer import make_optimizer
+from gptjax.training.step import State, Stepper
+
+MOST_UNROLLED_LAYERS = 24
+
+MakeObjective = Callable[[GPT, Tokens, Config], Objective]
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """Settled first, so that a mesh that cannot work is refused before any text is read."""
+
+    layout: Layout
+    dtype: np.dtype
+    kernel: Kernel
+
+    @classmethod
+    def of(cls, config: Config, devices: Sequence[jax.Device]) -> "Hardware":
+        layout = Layout.of(config, devices)
+        device, mesh = layout.device, layout.mesh
+        dtype = np.dtype(compute_dtype(config.train.precision, device, training=True))
+        shape = config.window, config.model.head_width, 2 * config.train.mask_documents
+        kernel = usable_kernel(best_kernel(device), dtype, *shape)
+        grid = " x ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES if mesh.shape[axis] > 1)
+        processes = f" in {jax.process_count()} processes" if mesh.is_multi_process else ""
+        log.info(
+            f"Devices: {mesh.size} x {device.device_kind}{grid and f' ({grid})'}{processes}, "
+            f"{dtype}, {kernel} attention"
+        )
+        return cls(layout, dtype, kernel)
+
+
+class Job:
+    """Makes no arrays of the model's size. Use it under `jax.set_mesh`."""
+
+    def __init__(
+        self,
+        config: Config,
+        base: SavedModel | None,
+        hardware: Hardware,
+        tokens: Tokens,
+        make_objective: MakeObjective,
+    ) -> None:
+        self.config = config if base else _with_vocabulary(config, tokens.tokenizer.vocab_size)
+        self.base, self.layout, self.dtype = base, hardware.layout, hardware.dtype
+        train, layers = config.train, config.model.n_layer
+        scan = layers > MOST_UNROLLED_LAYERS if train.scan_layers is None else train.scan_layers
+        model = GPT(self.config.model, hardware.dtype, hardware.kernel, Depth(train.remat, scan))
+        self.objective = make_objective(model, tokens, self.config)
+        self.stepper = Stepper(self.objective, make_optimizer(config.optim), config.seed)
+
+    @functools.cached_property
+    def shapes(self) -> State:
+        """With their shardings."""
+        return shaped(jax.eval_shape(self.stepper.init), self.layout.mesh)
+
+    @property
+    def parameters(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self.shapes.params))
+
+    def feed(self, schedule_start: int = 0) -> Feed:
+        stack_size = steps_per_call(self.config, self.parameters, self.layout)
+        return Feed(self.objective, self.config, self.layout, stack_size, schedule_start)
+
+    def init(self, params: Any) -> State:
+        """Each device makes only its own part."""
+        places = shardings(self.shapes, self.layout.mesh)
+        return jax.jit(self.stepper.init, donate_argnums=0, out_shardings=places)(params)
+
+    def lower(self, frozen: Any) -> jax.stages.Lowered:
+        """`Stepper.steps`. Of `frozen`, only the shapes are used."""
+        mesh, feed = self.layout.mesh, self.feed()
+        places = shardings(self.shapes, mesh), self.layout.replicated
+        return jax.jit(self.stepper.steps, donate_argnums=0, out_shardings=places).lower(
+            self.shapes, shaped(frozen, mesh), feed.inputs(range(1)), np.int32(1)
+        )
+
+    def describe(self, tokens: Tokens | None) -> list[str]:
+        """Without `tokens`, nothing is said of the data."""
+        config, micro_batches = self.config, self.layout.micro_batches
+        model, train = config.model, config.train
+        parts = f" in {micro_batches} micro-batches" if micro_batches > 1 else ""
+        lines = [
+            f"Model: {self.parameters:,} parameters, {model.n_layer} layers of width "
+            f"{model.n_embd}, vocabulary {model.vocab_size:,}",
+            f"Plan: {train.steps:,} steps of {train.batch_size} x {config.window} tokens{parts}",
+        ]
+        if tokens:
+            have = len(tokens.train)
+            lines[1] += f", {train.steps * train.batch_size * config.window / have:.2f} epochs"
+            lines.insert(
+                1, f"Data: {have:,} tokens to train on, {tokens.val_bytes:,} bytes to validate"
+            )
+        return lines
+
+
+def _with_vocabulary(config: Config, size: int) -> Config:
+    require(
+        config.model.vocab_size in (size, GPTConfig.vocab_size),
+        f"model.vocab_size comes from the tokenizer, which has {size:,} ids. "
+        "Set --tokenizer.vocab_size instead.",
+    )
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
