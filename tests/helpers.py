@@ -1,15 +1,24 @@
 import dataclasses
 import functools
+import json
+import os
 import random
+import signal
+import socket
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 import reference
 import tokenizers
 
+import gptjax
 from gptjax.config import (
     Config,
     DataConfig,
@@ -20,7 +29,9 @@ from gptjax.config import (
 )
 from gptjax.language_model import LanguageModel
 from gptjax.model import GPT, GPTConfig
+from gptjax.runs.directory import Run
 from gptjax.tokenizer import Tokenizer
+from gptjax.training.monitor import Monitor
 
 GPT2_BLOCK = GPTConfig(vocab_size=50, context=32, n_layer=2, n_head=4, n_embd=32)
 LLAMA_BLOCK = dataclasses.replace(
@@ -119,3 +130,59 @@ def log_probability(lm, context, continuation):
     logits = reference.forward(lm.model.config, jax.device_get(lm.params), ids[:-1])
     p = reference.softmax(logits[-len(continuation) :])
     return np.log(p[range(len(p)), continuation]).sum(), p.argmax(1).tolist() == list(continuation)
+
+
+def saved_state(path):
+    run = Run(Path(path).resolve())
+    checkpoint = run.checkpoint_path(run.latest_step())
+    shapes = ocp.checkpointables_metadata(checkpoint).metadata
+    return ocp.load_checkpointables(
+        checkpoint, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    )
+
+
+def metrics(path):
+    lines = map(json.loads, Path(path, "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in lines]
+
+
+def train_until(step, config, monkeypatch):
+    """Press Ctrl-C while `step` is running."""
+    finished = Monitor.finished
+
+    def interrupt(self, done, stats):
+        if done == step:
+            signal.raise_signal(signal.SIGINT)
+        return finished(self, done, stats)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "finished", interrupt)
+        return gptjax.train(config)
+
+
+def start(*arguments, log, **environment):
+    """A gptjax command in a process of its own, with all its output in the file `log`."""
+    with Path(log).open("w") as output:
+        command = [sys.executable, "-m", "gptjax", *map(str, arguments)]
+        return subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def flip_a_bit(checkpoint, part="params", process=0):
+    """In the middle of the largest file of numbers, where no index would notice."""
+    files = Path(checkpoint, part, f"ocdbt.process_{process}", "d").iterdir()
+    file = max(files, key=lambda file: file.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 3] ^= 4
+    file.write_bytes(content)

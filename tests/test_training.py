@@ -7,41 +7,25 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 import reference
-from helpers import assert_trees_close, change, needs_cpu, needs_eight_devices, small_config, story
+from helpers import (
+    assert_trees_close,
+    change,
+    metrics,
+    needs_cpu,
+    needs_eight_devices,
+    saved_state,
+    small_config,
+    story,
+    train_until,
+)
 
 import gptjax
 from gptjax.config import Config
 from gptjax.errors import UserError
 from gptjax.objectives.pretrain import Pretrain
 from gptjax.runs.directory import Run
-from gptjax.training.monitor import Monitor
-
-
-def saved_state(path):
-    run = Run(Path(path).resolve())
-    return jax.device_get(ocp.load_checkpointables(run.checkpoint_path(run.latest_step())))
-
-
-def metrics(path):
-    lines = map(json.loads, Path(path, "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in lines]
-
-
-def train_until(step, config, monkeypatch):
-    """Press Ctrl-C while `step` is running."""
-    finished = Monitor.finished
-
-    def interrupt(self, done, stats):
-        if done == step:
-            signal.raise_signal(signal.SIGINT)
-        return finished(self, done, stats)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "finished", interrupt)
-        return gptjax.train(config)
 
 
 def test_a_run_learns_and_reports_what_numpy_finds(trained_run):

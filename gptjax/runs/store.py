@@ -25,8 +25,11 @@ class Store:
             address.startswith("gs://"),
             f"{address}: of object stores, orbax writes only to gs://. Mount others as a folder.",
         )
+        import fsspec
         from etils import epath
 
+        # gcsfs would trust a listing for ever, and miss what tensorstore and other hosts write.
+        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
         self.address = address.rstrip("/")
         self.root: Any = epath.Path(self.address)
         self.mirror = Path(tempfile.mkdtemp(prefix="gptjax-"))

@@ -90,6 +90,8 @@ def _with_devices(config: Config) -> tuple[Config, list[jax.Device]]:
         train,
         precision="bfloat16" if train.precision == "auto" else train.precision,
         micro_batch_size=train.micro_batch_size or train.batch_size,
+        # With no loop to hold it back, the CPU's compiler fetches all the blocks' weights at once.
+        scan_layers=train.scan_layers is not False,
     )
     return dataclasses.replace(config, train=train), devices
 
