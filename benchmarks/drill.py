@@ -3,7 +3,7 @@
     python benchmarks/drill.py --kills=50
 
 Every time, the weights, the optimiser's state and the log must end bit for bit as they do in an
-undisturbed run. For Linux and macOS, on the CPU.
+undisturbed run. For Linux, on the CPU.
 """
 
 import argparse
@@ -67,14 +67,15 @@ class Drill:
     def start(self, largest_file: int = resource.RLIM_INFINITY) -> subprocess.Popen[bytes]:
         environment = {"GPTJAX_CACHE": "cache", "JAX_PLATFORMS": "cpu"}
         with (self.folder / "log").open("w") as log:
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, "-m", "gptjax", "train", *FLAGS],
                 cwd=self.folder,
                 env=os.environ | environment,
                 stdout=log,
                 stderr=log,
-                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file,) * 2),
             )
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (largest_file, largest_file))
+        return process
 
     def finish(self, status: int = 0, saying: str = "", **limits: int) -> None:
         found, log = self.start(**limits).wait(), (self.folder / "log").read_text()

@@ -27,6 +27,7 @@ from gptjax.config import (
     TokenizerConfig,
     TrainConfig,
 )
+from gptjax.data.prepare import prepare
 from gptjax.language_model import LanguageModel
 from gptjax.model import GPT, GPTConfig
 from gptjax.runs.directory import Run
@@ -186,3 +187,21 @@ def flip_a_bit(checkpoint, part="params", process=0):
     content = bytearray(file.read_bytes())
     content[len(content) // 3] ^= 4
     file.write_bytes(content)
+
+
+def write(name, content, encoding="utf-8"):
+    if isinstance(content, list):
+        content = "".join(json.dumps({"text": text}) + "\n" for text in content)
+    Path(name).write_bytes(content.encode(encoding))
+    return name
+
+
+def prepared(path, tokenizer=None, **data):
+    return prepare(DataConfig(path, **data), tokenizer or TokenizerConfig(merges=40))
+
+
+def trained_on(tokens):
+    ids = tokens.train
+    assert ids[0] == tokens.tokenizer.eot_id
+    documents = np.split(ids, np.flatnonzero(ids == ids[0]))[1:]
+    return [tokens.tokenizer.decode(document[1:]) for document in documents]

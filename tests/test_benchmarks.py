@@ -1,13 +1,13 @@
 """The races must keep running. Their speeds are not tested."""
 
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.peer
 
-
+@pytest.mark.peer
 def test_both_sides_finish_a_small_race(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
     import contest
@@ -30,3 +30,12 @@ def test_both_sides_finish_a_small_race(monkeypatch, capsys, tmp_path):
     arena.minutes = 1e-9
     throughput.train(arena)
     assert "not timed" in capsys.readouterr().out
+
+
+@pytest.mark.system
+@pytest.mark.skipif(sys.platform != "linux", reason="the drill needs Linux")
+def test_the_short_fault_drill():
+    drill = Path(__file__).parent.parent / "benchmarks/drill.py"
+    result = subprocess.run([sys.executable, drill, "--kills=4"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count(": the same.") == 7

@@ -110,12 +110,15 @@ def test_prepare_does_the_work_once(corpus, capsys):
         ("train --train.steps=many", "--train.steps"),
         ("train --optim.kind=sgd", "adamw"),
         ("train --model.n_head=5", "error: model.n_head=5 does not divide"),
-        ("train --config=tinny", "Presets: fast, finetune, gpt2, quick, shakespeare"),
+        ("train --config=tinny", "Presets: fast, finetune, gpt2, gpt2_large"),
         ("train --config=typo.py", "typo.py, line 2: TypeError"),
         ("train --config=empty.py", "must set `config"),
         ("prepare --data.path=novel.txt", "no file or folder novel.txt"),
         ("prepare --data.encoding=klingon", "data.encoding=klingon is unknown"),
         ("prepare --config=gpt2 --tokenizer.vocab_size=999", "cannot resize"),
+        ("train --cluster.processes=2", "Give all of --cluster.coordinator"),
+        ("train --mesh.tensor=3", "Try --mesh.tensor=2"),
+        ("sample --model=s3://bucket/run", "only to gs://"),
         ("export", "--out=FOLDER"),
         ("eval --task=lambada", "needs --data"),
         ("eval --shots=2", "Only --task=choice"),
@@ -137,7 +140,8 @@ def test_a_mistake_gets_one_line_and_status_2(command, message, capsys):
 def test_running_out_of_memory_names_the_flags_that_help(monkeypatch, capsys):
     monkeypatch.setattr("gptjax.cli.train.train", lambda *_: jnp.ones(2**46).block_until_ready())
     assert main(["train"]) == 2
-    assert "--train.micro_batch_size" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert all(flag in message for flag in ("micro_batch_size", "remat", "mesh.fsdp", "dry_run"))
 
 
 def test_config_files_may_use_paths_and_exponents():

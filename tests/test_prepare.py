@@ -5,31 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from helpers import byte_level_tokenizer, story
+from helpers import byte_level_tokenizer, prepared, story, trained_on, write
 
-from gptjax.config import DataConfig, TokenizerConfig
+from gptjax.config import TokenizerConfig
 from gptjax.data import corpus as corpus_module
 from gptjax.data.batches import checked_ids, training_windows
-from gptjax.data.prepare import prepare
 from gptjax.errors import UserError
-
-
-def write(name, content, encoding="utf-8"):
-    if isinstance(content, list):
-        content = "".join(json.dumps({"text": text}) + "\n" for text in content)
-    Path(name).write_bytes(content.encode(encoding))
-    return name
-
-
-def prepared(path, tokenizer=None, **data):
-    return prepare(DataConfig(path, **data), tokenizer or TokenizerConfig(merges=40))
-
-
-def trained_on(tokens):
-    ids = tokens.train
-    assert ids[0] == tokens.tokenizer.eot_id
-    documents = np.split(ids, np.flatnonzero(ids == ids[0]))[1:]
-    return [tokens.tokenizer.decode(document[1:]) for document in documents]
 
 
 @pytest.mark.parametrize("text", [story(300), "话说天下大势" * 41 + "a"], ids=["mixed", "chinese"])

@@ -4,8 +4,10 @@ import functools
 import gzip
 import http.server
 import io
+import itertools
 import json
 import lzma
+import random
 import shutil
 import threading
 import zipfile
@@ -205,3 +207,18 @@ def test_an_unreachable_hub_is_named(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="not a local path, and the Hugging Face Hub cannot"):
         find_source("owner/set")
+
+
+@pytest.mark.parametrize("block", [16, 17, 23, 64])
+def test_separators_are_found_wherever_blocks_end(block, monkeypatch):
+    monkeypatch.setattr("gptjax.data.readers.BLOCK_CHARACTERS", block)
+    marker, pick = "<|endoftext|>", random.Random(block).choice
+    for _ in range(40):
+        lines = [
+            pick([marker, marker + " ", "a" * pick(range(70)) + marker, marker + "b" * 9, "话", ""])
+            for _ in range(12)
+        ]
+        text = "\n".join(lines)
+        runs = itertools.groupby(text.splitlines(True), lambda line: line.rstrip() == marker)
+        expected = ["".join(run) for is_separator, run in runs if not is_separator]
+        assert documents("a.txt", text) == [each for each in expected if each.strip()]

@@ -11,7 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import change, small_config
+from helpers import (
+    assert_trees_close,
+    change,
+    flip_a_bit,
+    metrics,
+    needs_cpu,
+    saved_state,
+    small_config,
+)
 
 import gptjax
 from gptjax.errors import UserError
@@ -119,6 +127,40 @@ def test_a_newer_format_or_a_damaged_checkpoint_is_named(trained_run):
     run.config_path.write_text(json.dumps({"format": 2}))
     with pytest.raises(UserError, match="needs a newer gptjax"):
         gptjax.load("run")
+
+
+@needs_cpu
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(trained_run, corpus, caplog):
+    run = Run(Path(shutil.copytree(trained_run, "run")))
+    config = small_config(corpus, "run", steps=150, eval_every=50)
+    before, _ = run.saved_steps()
+    flip_a_bit(run.checkpoint_path(150))
+    with pytest.raises(UserError, match=f"not the numbers saved.\nThe run also has: {before}"):
+        gptjax.load("run", checkpoint="latest")
+
+    (run.checkpoint_path(before) / "training").rename("elsewhere")
+    with pytest.raises(UserError, match="No earlier one opens either, and nothing was changed"):
+        gptjax.train(config)
+    assert run.saved_steps() == [before, 150] and metrics("run") == metrics(trained_run)
+
+    Path("elsewhere").rename(run.checkpoint_path(before) / "training")
+    gptjax.train(config)
+    assert f"Falling back to step {before}." in caplog.text
+    assert Path("run/checkpoints/150.damaged").is_dir()
+    assert_trees_close(saved_state("run"), saved_state(trained_run), 0)
+    assert metrics("run") == metrics(trained_run)
+
+
+def test_a_long_log_is_not_parsed_to_resume(tmp_path, monkeypatch):
+    run, loads, parsed = Run(tmp_path), json.loads, []
+    run.write_manifest(Manifest(CONFIG, "tokens", "Pretrain", extended_at=(5, 19_995)))
+    lines = [{"step": i, "loss" if i % 1000 else "val_loss": 1 / i} for i in range(1, 20_001)]
+    run.metrics_path.write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 2')
+    monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or loads(text))
+    run.rewind(19_990)
+    assert run.val_losses() == {i: 1 / i for i in range(1000, 20_000, 1000)}
+    assert run.last_metrics() == lines[19_989] and len(parsed) < 50
+    assert run.read_manifest().extended_at == (5,)
 
 
 def test_a_background_save_holds_its_own_step_while_buffers_are_donated(tmp_path):

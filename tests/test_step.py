@@ -16,7 +16,7 @@ from helpers import (
     random_tokens,
 )
 
-from gptjax.config import Config, OptimConfig
+from gptjax.config import Config, OptimConfig, TrainConfig
 from gptjax.mesh import make_mesh
 from gptjax.model import GPT
 from gptjax.objectives.cross_entropy import cross_entropy
@@ -158,3 +158,17 @@ def test_learning_rate_schedules():
     rates = [learning_rate(linear, step, 10) for step in range(10)]
     assert rates == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25])
     assert learning_rate(linear, 0, 1) == 1
+
+
+def test_with_mask_documents_each_document_is_read_as_if_alone():
+    tokens = SimpleNamespace(train=range(1000), tokenizer=SimpleNamespace(eot_id=0))
+    config = Config(model=CONFIG, train=TrainConfig(mask_documents=True))
+    ids = 1 + random_tokens(CONFIG, 1, 31) % 49
+    ids[0, [7, 8, 20]] = 0
+    batch = TokenBatch(ids[:, :-1], ids[:, 1:], np.ones((1, 30), "f4"))
+    loss = jax.jit(Pretrain(GPT(CONFIG), tokens, config).loss)
+    expected = 0
+    for start, end in (0, 7), (7, 8), (8, 20), (20, 30):
+        p = reference.softmax(reference.forward(CONFIG, PARAMS, ids[0, start:end]))
+        expected -= np.log(p[range(end - start), ids[0, start + 1 : end + 1]]).sum()
+    assert loss(PARAMS, None, batch, jax.random.key(0))[0] == pytest.approx(expected, rel=1e-5)

@@ -30,8 +30,9 @@ def _is_named(name: str, field: str) -> bool:
 
 
 def find_field(row: dict[str, Any], field: str) -> Any:
-    lookalikes = (value for key, value in row.items() if _is_named(key, field))
-    return row[field] if field in row else next(lookalikes, None)
+    if field in row:
+        return row[field]
+    return next((value for key, value in row.items() if _is_named(key, field)), None)
 
 
 def _no_such_field(name: str, field: str, names: Iterable[str]) -> UserError:
@@ -51,7 +52,7 @@ def texts(name: str, records: Iterator[Record], field: str) -> Iterator[Iterator
                 if number >= FIELD_SEARCH_RECORDS and not is_found:
                     break
             text = find_field(text, field)
-        if not isinstance(text, str | None):
+        if text is not None and not isinstance(text, str):
             raise UserError(f"{name}, {place}: expected text, but found a {type(text).__name__}.")
         yield _blocks(text or "", name, place)
     if names and not is_found:
