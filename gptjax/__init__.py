@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gptjax.training.pipeline import train
 
 __all__ = ["evaluate", "export", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "evaluate": "gptjax.evaluation.tasks",

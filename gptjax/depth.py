@@ -20,13 +20,13 @@ class Depth:
     """Run the blocks as a loop. It compiles quickly, but copies the weights into one stack."""
 
     def run(self, blocks: Sequence[nn.Module], x: Array, *context: Any) -> Array:
-        """`x` after each of the blocks in turn. They take `(x, *context)`, and give `(x, _)`."""
+        """`x` after each of the blocks in turn. They get `context` too, and no cache."""
         first = blocks[0]
         if self.scan and not first.is_initializing():
             return self._scanned(blocks, x, context)
 
         def call(block: nn.Module, x: Array) -> Array:
-            return block(x, *context)[0]
+            return block(x, *context, None)[0]
 
         for block in blocks:
             x = (nn.remat(call) if self.remat else call)(block, x)
@@ -37,7 +37,7 @@ class Depth:
 
         def call(x: Array, layer: tuple[Any, Any]) -> tuple[Array, None]:
             variables, rngs = layer
-            return template.apply(variables, x, *context, rngs=rngs)[0], None
+            return template.apply(variables, x, *context, None, rngs=rngs)[0], None
 
         layers = [
             (

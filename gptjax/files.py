@@ -11,10 +11,14 @@ from gptjax.errors import UserError, require
 def write_atomically(path: Path, content: bytes) -> None:
     """A crash leaves the old version or the new, never half of one."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error  # A write names no file.
     draft.replace(path)
 
 

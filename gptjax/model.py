@@ -275,13 +275,13 @@ class GPT(Layer):
 
         names = (f"block_{i}" for i in range(config.n_layer))
         blocks = [Block(config, self.dtype, self.kernel, name=name) for name in names]
-        written: list[Any] = []
-        if cache is None:
-            x = self.depth.run(blocks, x, positions, segments, None)  # One block after another.
-        else:
-            for block, layer_cache in zip(blocks, cache, strict=True):
-                x, extended = block(x, positions, segments, layer_cache)
-                written.append(extended)
+        if cache is None and self.depth != Depth():  # The loop below, made cheaper for deep models.
+            return self.norm("final_norm")(self.depth.run(blocks, x, positions, segments)), None
+        written = []
+        for i, block in enumerate(blocks):
+            x, layer_cache = block(x, positions, segments, cache[i] if cache else None)
+            if layer_cache is not None:
+                written.append(layer_cache)
         return self.norm("final_norm")(x), tuple(written) or None
 
     def unembedding(self) -> Any:

@@ -192,5 +192,5 @@ with Saver(Run(pathlib.Path.cwd()), 1, ()) as saver:
     run, x = Run(tmp_path), np.random.default_rng(0).random(100_000, "f4")
     assert run.saved_steps() == [1]
     assert np.array_equal(restore(run, 1, {"params": {"x": jnp.asarray(x)}})["params"]["x"], x)
-    with Saver(run, 1, ()):
-        assert [path.name for path in run.checkpoints_path.iterdir()] == ["1"]
+    run.remove_leftovers()
+    assert [path.name for path in run.checkpoints_path.iterdir()] == ["1"]

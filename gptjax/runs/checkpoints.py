@@ -31,8 +31,7 @@ class Saver:
         self._keep_for_good = keep_for_good
         self._writing: tuple[int, Future[None]] | None = None
         self._watcher = ThreadPoolExecutor(1, "gptjax-save")
-        hosts.from_lead(run.remove_leftovers)
-        self._prune()
+        self._prune()  # In case a kill came between a save and its pruning.
 
     def __enter__(self) -> "Saver":
         return self

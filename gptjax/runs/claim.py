@@ -42,16 +42,17 @@ def claim_run(wanted: Manifest, name: str, files: dict[str, bytes]) -> Iterator[
         f"{run.name} already holds something other than a run. Pick a new or empty --out.",
     )
     with _locked(run):
-        if run.saved_steps():
-            run.write_manifest(_continued(run, wanted))
-        else:  # Nothing was learned here yet, so nothing is lost by starting afresh.
-            run.write_manifest(wanted)
+        is_begun = bool(run.saved_steps())
+        manifest = _continued(run, wanted) if is_begun else wanted
+        if run.store:
+            run.store.take_over()
+        run.remove_leftovers()  # First, since they may be what filled the disk.
+        run.write_manifest(manifest)
+        if not is_begun:  # Nothing was learned here yet, so nothing is lost by starting afresh.
             for stale in ("tokenizer.json", "tokenizer.model", "metrics.jsonl"):
                 (run.path / stale).unlink(missing_ok=True)
             for file_name, content in files.items():
                 write_atomically(run.path / file_name, content)
-        if run.store:
-            run.store.take_over()
         run.publish()
         yield run
 
