@@ -8,7 +8,7 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from gptjax.mesh import AXES, DATA, WHOLE, open_size
+from gptjax.mesh import DATA, FSDP, TENSOR, WHOLE, open_size
 from gptjax.objectives import Batch, Objective, Params
 from gptjax.sharding import at_rest
 
@@ -58,7 +58,9 @@ class Stepper(NamedTuple):
     ) -> tuple[Array, Params]:
         """Sums first and divides once, so it does not matter how the rows were split."""
         is_accumulated = len(jax.tree.leaves(micro_batches)[0]) > 1
-        add_up = self._sums_per_replica if is_accumulated and open_size(DATA) > 1 else self._sums
+        # Only for whole copies: XLA can abort on a shard_map that leaves some axes to it.
+        has_copies = open_size(DATA) > 1 == open_size(FSDP) == open_size(TENSOR)
+        add_up = self._sums_per_replica if is_accumulated and has_copies else self._sums
         (total, count), gradient = add_up(params, frozen, micro_batches, key)
         return optax.tree.scale(1 / jnp.where(count > 0, count, 1), (total, gradient))
 
@@ -86,7 +88,6 @@ class Stepper(NamedTuple):
             on_replica,
             in_specs=(WHOLE, WHOLE, PartitionSpec(None, DATA), WHOLE),
             out_specs=WHOLE,
-            axis_names={axis for axis in AXES if axis == DATA or open_size(axis) == 1},
             check_vma=False,
         )(params, frozen, micro_batches, key)
 
