@@ -68,7 +68,8 @@ def nearest_divisor(number: int, wanted: int) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """XLA has no class for it. Our own messages can quote a full disk's, which is the same."""
-    return "RESOURCE_EXHAUSTED" in str(error) and not isinstance(error, UserError)
+    is_exhausted = "RESOURCE_EXHAUSTED" in str(error) and not isinstance(error, UserError)
+    return is_exhausted or isinstance(error, MemoryError)
 
 
 def first_line(error: BaseException) -> str:

@@ -15,8 +15,8 @@ from gptjax.huggingface.settings import read_settings, write_settings
 from gptjax.huggingface.tokenizer import is_qwen2s, tokenizer_files
 from gptjax.huggingface.weights import write_weights
 from gptjax.language_model import LanguageModel, load
-from gptjax.runs.store import is_address
 from gptjax.saved_model import SavedModel
+from gptjax.store import is_address
 
 PROBE = (
     "It was  the best\tof times.\r\n\n        def f(x):  # 话说（１２３）𠮷🙂 ▁ <|endoftext|> <unk>"

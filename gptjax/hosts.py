@@ -7,6 +7,8 @@ import itertools
 import json
 import logging
 import os
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ SILENT_SECONDS = 60  # After this long without a process's heartbeat, the others
 
 T = TypeVar("T")
 _rounds = itertools.count()
+log = logging.getLogger(__name__)
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -28,6 +31,11 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     # It would take SIGTERM for itself. `StopRequest` does its job, for Ctrl-C too.
     jax.config.update("jax_enable_preemption_service", False)
     is_private = coordinator and coordinator.startswith(("localhost:", "127.", "[::1]:"))
+    if coordinator:
+        log.info(f"Waiting for {processes} processes to meet at {coordinator}")
+    is_main = threading.current_thread() is threading.main_thread()
+    # The wait is not in Python, whose own handler for Ctrl-C would not run until it was over.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL) if is_main else None
     try:
         jax.distributed.initialize(
             coordinator,
@@ -42,6 +50,9 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
             f"Cannot join the other processes: {first_line(error)}\n"
             "To train alone, pass --cluster.processes=1."
         ) from error
+    finally:
+        if is_main:
+            signal.signal(signal.SIGINT, handler)
     if not is_lead():
         logging.getLogger("gptjax").setLevel(logging.ERROR)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gptjax.errors import UserError, first_line, require
+from gptjax.store import Store, is_address
 
 SMALL_FILES = [
     "config.json",
@@ -27,6 +28,8 @@ def could_be_id(name: str) -> bool:
 
 def local_path(name: str | Path, files: list[str] = SMALL_FILES) -> Path:
     """`name` if it exists, or else the folder that holds these files of that Hub model."""
+    if is_address(name):
+        return Store(str(name)).mirror
     path = Path(name).expanduser()
     if path.exists():
         return path

@@ -17,8 +17,8 @@ from gptjax.huggingface.settings import read_settings
 from gptjax.huggingface.weights import read_weights
 from gptjax.model import GPT, GPTConfig
 from gptjax.runs.directory import Run, local_runs
-from gptjax.runs.store import is_address
 from gptjax.sharding import shaped
+from gptjax.store import is_address
 from gptjax.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ def small_limits(monkeypatch, tmp_path, scratch_folder):
     monkeypatch.setenv("GPTJAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("gptjax.data.corpus.GROUP_DOCUMENTS", 200)
     monkeypatch.setattr("gptjax.data.corpus.PIECE_BYTES", 500)
-    monkeypatch.setattr("gptjax.data.encoding.BATCH_CHARACTERS", 20_000)
+    monkeypatch.setattr("gptjax.data.encoding.BATCH_BYTES", 20_000)
     monkeypatch.setattr("gptjax.data.spool.BYTES_BETWEEN_REPORTS", 20_000)
     monkeypatch.setattr("gptjax.data.token_files.BLOCK_TOKENS", 1000)
     byte_level_tokenizer(".")
@@ -127,6 +127,17 @@ def test_a_hub_dataset_is_read_only_as_far_as_the_budget(tokenizer, monkeypatch)
     assert len(prepared("owner/set", tokenizer, max_tokens=50_000).train) == 50_000
 
 
+def test_a_budget_is_met_when_the_start_misleads_and_never_from_validation_text(monkeypatch):
+    for module in "readers", "tables":
+        monkeypatch.setattr(f"gptjax.data.{module}.BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr("gptjax.data.build.BUDGET_SAMPLE_BYTES", 3000)
+    Path("corpus").mkdir()
+    write("corpus/dev.txt", "龘" * 30_000)
+    write("corpus/train.txt", story(3000))
+    tokens = prepared("corpus", REUSED, val_path="corpus/dev.txt", max_tokens=10_000)
+    assert len(tokens.train) == 10_000 and story(3000).startswith(trained_on(tokens)[0][:-2])
+
+
 def test_a_large_file_is_hashed_once_until_it_changes(monkeypatch):
     monkeypatch.setattr(readers, "REMEMBERED_BYTES", 10)
     path = Path(write("a.txt", "a" * 99))
@@ -154,6 +165,8 @@ def write_llmc(name, ids, magic=20240520, version=1, dtype="<u2"):
 def test_nanogpts_folder_is_read_as_it_lies():
     Path("data").mkdir()
     write("data/prepare.py", "import tiktoken")
+    np.arange(99, dtype="<u2").tofile("data/test.bin")
+    write_llmc("data/hellaswag_val.bin", range(99), magic=20240522)
     train = their_ids(DOCUMENTS[:200], leading=False)
     np.array(train, "<u2").tofile("data/train.bin")
     np.array(their_ids(DOCUMENTS[200:210], leading=False), "<u2").tofile("data/val.bin")

@@ -1,6 +1,8 @@
 """Which directory a command uses, and that what is in it is safe."""
 
+import asyncio
 import dataclasses
+import errno
 import json
 import shutil
 import subprocess
@@ -10,6 +12,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 from helpers import (
     assert_trees_close,
@@ -23,9 +26,12 @@ from helpers import (
 
 import gptjax
 from gptjax.errors import UserError
-from gptjax.runs.checkpoints import Saver, restore
+from gptjax.mesh import make_mesh
+from gptjax.model import GPT
+from gptjax.runs.checkpoints import Saver, restore, restore_latest
 from gptjax.runs.claim import claim_run
 from gptjax.runs.directory import Manifest, Run, local_runs
+from gptjax.sharding import shaped
 
 CONFIG = small_config("a.txt")
 
@@ -135,11 +141,11 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(trained_run, c
     config = small_config(corpus, "run", steps=150, eval_every=50)
     before, _ = run.saved_steps()
     flip_a_bit(run.checkpoint_path(150))
-    with pytest.raises(UserError, match=f"not the numbers saved.\nThe run also has: {before}"):
+    with pytest.raises(UserError, match=f"not those saved.\nThe run also has: {before}"):
         gptjax.load("run", checkpoint="latest")
 
     (run.checkpoint_path(before) / "training").rename("elsewhere")
-    with pytest.raises(UserError, match="No earlier one opens either, and nothing was changed"):
+    with pytest.raises(UserError, match="No earlier one opens either, and none was touched"):
         gptjax.train(config)
     assert run.saved_steps() == [before, 150] and metrics("run") == metrics(trained_run)
 
@@ -151,16 +157,45 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(trained_run, c
     assert metrics("run") == metrics(trained_run)
 
 
+@pytest.mark.parametrize(
+    ("cause", "raised"),
+    [
+        (asyncio.CancelledError(), KeyboardInterrupt),  # What Ctrl-C becomes inside orbax.
+        (RuntimeError("RESOURCE_EXHAUSTED: Out of memory"), RuntimeError),
+        (ValueError("UNAVAILABLE: the network is down"), UserError),
+        (OSError(errno.ESTALE, "Stale file handle"), UserError),
+    ],
+)
+def test_a_sound_checkpoint_is_not_taken_for_damaged(trained_run, cause, raised, monkeypatch):
+    async def read():
+        raise cause
+
+    async def fail(*_, **__):
+        return read()
+
+    run = Run(Path(shutil.copytree(trained_run, "run")))
+    shapes = GPT(run.read_manifest().config.model).parameter_shapes()
+    targets = {"params": shaped(shapes, make_mesh(jax.devices()[:1]))}
+    monkeypatch.setattr(ocp.handlers.PyTreeHandler, "load", fail)
+    with pytest.raises(raised) as caught:
+        restore_latest(run, run.saved_steps(), targets)
+    assert str(cause) in str(caught.value) and "earlier" not in str(caught.value)
+
+
 def test_a_long_log_is_not_parsed_to_resume(tmp_path, monkeypatch):
     run, loads, parsed = Run(tmp_path), json.loads, []
-    run.write_manifest(Manifest(CONFIG, "tokens", "Pretrain", extended_at=(5, 19_995)))
+    run.write_manifest(
+        Manifest(
+            change(CONFIG, "train", steps=30_000), "tokens", "Pretrain", extended_at=(5, 19_995)
+        )
+    )
     lines = [{"step": i, "loss" if i % 1000 else "val_loss": 1 / i} for i in range(1, 20_001)]
     run.metrics_path.write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 2')
     monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or loads(text))
     run.rewind(19_990)
     assert run.val_losses() == {i: 1 / i for i in range(1000, 20_000, 1000)}
     assert run.last_metrics() == lines[19_989] and len(parsed) < 50
-    assert run.read_manifest().extended_at == (5,)
+    assert run.read_manifest().extended_at == (5, 19_990)
 
 
 def test_a_background_save_holds_its_own_step_while_buffers_are_donated(tmp_path):

@@ -85,6 +85,8 @@ def test_a_run_lives_in_an_object_store(flags, store):
     scores = [finish("eval", f"--model={m}", "--json")[1] for m in ("local", "gs://bucket/run")]
     assert scores[0].splitlines()[-1] == scores[1].splitlines()[-1] and "loss" in scores[0]
 
+    status, output = finish("train", flags[1], "--init=gs://bucket/run", "--train.steps=1")
+    assert status == 0, output
     status, output = finish(*flags, "--out=gs://bucket/run", "--seed=1")
     assert status == 2 and "gs://bucket/run holds another run: seed" in output
     status, output = finish(*flags, "--out=gs://bucket/run/checkpoints")

@@ -1,6 +1,7 @@
 """The `gptjax` command: flags in, text out."""
 
 import importlib
+import inspect
 import io
 import logging
 import os
@@ -79,6 +80,12 @@ class _Notices(logging.Handler):
         print(record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _unless_from_a_coroutine(fault: "sys.UnraisableHookArgs") -> None:
+    """After a failed read, orbax abandons one for each array, and each prints a traceback."""
+    if not inspect.iscoroutine(fault.object):
+        sys.__unraisablehook__(fault)
+
+
 def _set_up_output() -> None:
     log = logging.getLogger("gptjax")
     if not any(isinstance(handler, _Notices) for handler in log.handlers):
@@ -87,5 +94,6 @@ def _set_up_output() -> None:
     log.propagate = False
     for library in ("absl", "asyncio"):  # Through these, orbax prints pages for one failed save.
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_from_a_coroutine
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # On Windows a pipe may not carry Chinese.

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -20,7 +21,7 @@ def main(flags: list[str], program: str) -> int:
         "Train a GPT. Running the same command again resumes it.\n\n"
         "--dry_run compiles the step, prints what the run would need, and stops."
     )
-    settings = [flag for flag in flags if flag not in ("--dry_run", "--dry-run")]
+    settings = [flag for flag in flags if not re.fullmatch("--dry[_-]run(=True)?", flag)]
     config, name = parse_config(settings, program.format("train"), description)
     if settings != flags:
         print(*dry_run(config).lines, sep="\n")

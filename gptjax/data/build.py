@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,9 @@ from gptjax.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 FORMAT = 1
 VALIDATION_FILE = "validation.jsonl"
 TOKENIZER_SAMPLE_BYTES = 20_000_000
+BUDGET_SAMPLE_BYTES = 2**20
 MOST_BYTES_PER_TOKEN = 6  # Of the tokenizers that gptjax trains, on prose.
+ALL_HELD_OUT = "All the text is in data.val_path too, which leaves none to train on."
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +43,14 @@ def from_text(
     journal: Journal, sources: list[Source], data: DataConfig, choice: Tokenizer | TokenizerConfig
 ) -> None:
     log.info(f"Reading {data.path}")
-    wanted = _bytes_for_budget(sources[0], data, choice)
-    corpus = spool(data.path, sources[0].parts(data), journal, max_bytes=wanted)
-    if data.val_path:
-        val = spool(data.val_path, sources[1].parts(data), journal, "held_out")
-        train = _without(corpus, val)
-    else:
-        train, val = corpus.split(data.val_fraction)
+    train, val = _read(journal, sources, data, choice)
     scored = val.sample(data.val_bytes)
+    require(train.size or not data.val_path, ALL_HELD_OUT)
     require(
         train.size and scored,
-        f"{data.path} has only {corpus.size:,} bytes of text, too few to split. "
+        f"{data.path} has only {train.size + val.size:,} bytes of text, too few to split. "
         "A model needs some hundreds to run at all, and about a million to learn much."
-        if corpus.documents < 1000
+        if train.documents + val.documents < 1000
         else f"data.val_fraction={data.val_fraction} leaves one side without text. Change it.",
     )
     log.info(f"Tokenising {train.size:,} bytes, with {val.size:,} more held out")
@@ -65,7 +62,7 @@ def from_text(
             ids: list[int] = []
             for piece, encoded in batch:
                 ids += opening + encoded if piece.opens_document else encoded
-            work = sum(len(piece.text.encode()) for piece, _ in batch)
+            work = sum(piece.size for piece, _ in batch)
             yield Block(np.array(ids, id_type(tokenizer)), batch[-1][0].end, work)
 
     _write(journal, tokenizer, blocks(_place(journal)), train.size, "MB", scored, data)
@@ -86,24 +83,50 @@ def from_tokens(journal: Journal, files: TokenFiles, data: DataConfig) -> None:
     _write(journal, files.tokenizer, blocks(_place(journal)), total, "million tokens", scored, data)
 
 
-def _bytes_for_budget(source: Source, data: DataConfig, choice: object) -> float:
-    """A little more text than `max_tokens` will take, judging by its start."""
-    if not data.max_tokens:
-        return math.inf
-    bytes_per_token = float(MOST_BYTES_PER_TOKEN)
-    if isinstance(choice, Tokenizer):
-        texts, size = [], 0
-        for block in (block for document in source.documents(data) for block in document):
-            texts.append(block.decode())
-            if (size := size + len(block)) > 2**20:
-                break
-        bytes_per_token = 1.1 * size / max(1, sum(map(len, choice.encode_batch(texts))))
-    return data.max_tokens * bytes_per_token / (1 if data.val_path else 1 - data.val_fraction)
+def _read(
+    journal: Journal, sources: list[Source], data: DataConfig, choice: Tokenizer | TokenizerConfig
+) -> tuple[Corpus, Corpus]:
+    """Training and validation text. Under a budget: a guess at enough, and more if it was not."""
+
+    def bytes_for_budget(texts: Iterable[str]) -> float:
+        assert data.max_tokens
+        if not isinstance(choice, Tokenizer):
+            return data.max_tokens * MOST_BYTES_PER_TOKEN
+        sample = list(texts)
+        tokens = sum(map(len, choice.encode_batch(sample)))
+        return data.max_tokens * len("".join(sample).encode()) / max(1, tokens)
+
+    wanted = journal.notes.get("wanted", math.inf)
+    if data.max_tokens and wanted == math.inf:
+        share = 1 if data.val_path else 1 - data.val_fraction
+        wanted = 1.1 * max(1, bytes_for_budget(_start_of(sources[0], data))) / share
+    while True:
+        corpus = spool(data.path, sources[0].parts(data), journal, max_bytes=wanted)
+        if data.val_path:
+            val = spool(data.val_path, sources[1].parts(data), journal, "held_out")
+            train = _without(corpus, val)
+        else:
+            train, val = corpus.split(data.val_fraction)
+        if journal.notes["lengths"]["text"] < wanted:  # There is no more.
+            return train, val
+        enough = train.size / max(1, bytes_for_budget(train.sample(BUDGET_SAMPLE_BYTES)))
+        if enough >= 1.02:
+            return train, val
+        wanted = journal.notes["lengths"]["text"] * 1.15 / max(enough, 0.25)
+        log.info("That is too little text for data.max_tokens. Reading more.")
+        journal.start_over("wanted", wanted)
+
+
+def _start_of(source: Source, data: DataConfig) -> Iterator[str]:
+    size = 0
+    for block in (block for document in source.documents(data) for block in document):
+        yield block.decode()
+        if (size := size + len(block)) > BUDGET_SAMPLE_BYTES:
+            return
 
 
 def _without(corpus: Corpus, val: Corpus) -> Corpus:
     train = corpus.without(val)
-    require(train.size, "All the text is in data.val_path too, which leaves none to train on.")
     if repeats := corpus.documents - train.documents:
         log.warning(f"Left out {repeats:,} documents of data.val_path.")
     if train.holds_parts_of(val):

@@ -40,6 +40,7 @@ class Piece(NamedTuple):
     opens_document: bool
     end: int
     """Its place in the scratch file."""
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Corpus:
         """
         wanted = fraction * self.size
         if self.documents > GROUP_DOCUMENTS:  # Among so many, chance gives the share well enough.
-            return self._divide(lambda g: (g.digests < fraction * DIGESTS) & (g.sizes <= wanted))
+            highest = fraction * DIGESTS
+            return self._divide(lambda g: (g.digests < highest) & (g.sizes <= wanted), fraction)
         (index,) = self.groups()
         digests, copies = np.unique(index.digests, return_inverse=True)
         sizes = np.bincount(copies, index.sizes)
@@ -91,15 +93,18 @@ class Corpus:
                 return self._split_longest(index, fraction)
             small, count = larger[[sizes[larger].argmin()]], 1
         held_out = np.isin(copies, small[:count])
-        if (share := index.sizes[held_out].sum() / self.size) > 3 * fraction:
+        return self._divide(lambda _: held_out, fraction)
+
+    def _divide(
+        self, is_held_out: Callable[[Index], np.ndarray], fraction: float
+    ) -> tuple["Corpus", "Corpus"]:
+        val = self.where(is_held_out)
+        if (share := val.size / self.size) > 3 * fraction:
             log.warning(
-                f"Validation takes whole documents, here {share:.0%} of the text. "
+                f"Validation takes whole documents, here {share:.0%} of the text, with any copies. "
                 "To train on more of it, join them into one file or pass --data.val_path."
             )
-        return self._divide(lambda _: held_out)
-
-    def _divide(self, is_held_out: Callable[[Index], np.ndarray]) -> tuple["Corpus", "Corpus"]:
-        return self.where(lambda group: ~is_held_out(group)), self.where(is_held_out)
+        return self.where(lambda group: ~is_held_out(group)), val
 
     def _split_longest(self, index: Index, fraction: float) -> tuple["Corpus", "Corpus"]:
         longest = index.select(index.sizes.argmax(0, keepdims=True))
@@ -147,9 +152,10 @@ class Corpus:
                     text = self._read(start, PIECE_BYTES)
                     if cut := SAFE_CUT.search(text, len(text) * 3 // 4):
                         text = text[: cut.start()]
-                    opens, start = start == first, start + len(text.encode())
-                    yield Piece(text, opens, start)
-                yield Piece(self._read(start, end - start), start == first, end)
+                    length = len(text.encode())
+                    yield Piece(text, start == first, start + length, length)
+                    start += length
+                yield Piece(self._read(start, end - start), start == first, end, end - start)
 
     def _read(self, start: int, size: int) -> str:
         self.file.seek(start)

@@ -36,6 +36,11 @@ class Journal(contextlib.ExitStack):
     def is_due(self) -> bool:
         return time.monotonic() - self._noted_at >= SECONDS_BETWEEN_NOTES
 
+    def start_over(self, key: str, value: Any) -> None:
+        """Forget everything but this note."""
+        self.notes, self._files = {}, {}
+        self.note(key, value)
+
     def sync(self) -> None:
         for file in self._files.values():
             file.flush()

@@ -97,7 +97,13 @@ class Recipe:
         return any(isinstance(source, HubDataset) for source in self._sources)
 
     def tokens(self) -> Tokens:
-        with filelock.FileLock(self.folder.with_suffix(".lock")):
+        lock = filelock.FileLock(self.folder.with_suffix(".lock"))
+        try:
+            held = lock.acquire(timeout=5)
+        except filelock.Timeout:
+            log.info("Waiting for another command that is preparing the same tokens.")
+            held = lock.acquire()
+        with held:
             if not self.is_done:
                 self._build()
             for pattern in ("text*", "held_out*", NOTES_FILE):

@@ -2,7 +2,6 @@
 
 import bz2
 import contextlib
-import glob
 import gzip
 import hashlib
 import io
@@ -28,6 +27,7 @@ File = Path | zipfile.Path
 Document = Iterable[bytes]
 """UTF-8 in parts, so that a huge text need not fit in memory. Use it up before taking the next."""
 
+PARQUET_BATCH_ROWS = 128
 REMEMBERED_BYTES = 2**26  # Larger files are hashed once, not by every command.
 # The marker comes first, and what must precede it after, so that the search can skip ahead.
 SEPARATOR = re.compile(r"{0}(?<=\n{0})[^\S\n]*(?:\n|\Z)".format(re.escape(END_OF_TEXT)))
@@ -132,17 +132,18 @@ def _decompressed(file: File, raw: Any) -> Any:
 
 
 def _parquet_rows(file: File) -> Iterator[Any]:
-    import datasets
+    import pyarrow.parquet
 
-    with _opened(file) as raw, tempfile.TemporaryDirectory() as scratch:
+    with _opened(file) as raw, tempfile.TemporaryFile() as copy:
         # pandas names a file .parquet.gzip when only its insides are compressed.
         is_bare = raw.peek(4).startswith(b"PAR1")
-        if not (is_bare and isinstance(file, Path) and file.suffix == ".parquet"):
-            with Path(scratch, "table.parquet").open("wb") as copy:  # Parquet is read by seeking.
-                shutil.copyfileobj(raw if is_bare else _decompressed(file, raw), copy)
-            file = Path(copy.name)
-        # `datasets` reads every path as a glob.
-        yield from datasets.IterableDataset.from_parquet(glob.escape(str(file)))
+        if not (is_bare and isinstance(file, Path)):  # Parquet is read by seeking.
+            shutil.copyfileobj(raw if is_bare else _decompressed(file, raw), copy)
+            raw = copy
+        # By default a whole row group is read at once, and that can be the whole file.
+        table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+        for batch in table.iter_batches(PARQUET_BATCH_ROWS):
+            yield from batch.to_pylist()
 
 
 def is_table(file: File) -> bool:

@@ -37,14 +37,14 @@ def spool(
         for part, number, document in _numbered(parts, first, skip):
             start, digest, is_blank = end, hashlib.sha256(), True
             for block in document:
+                digest.update(block)  # Of all of it, so that a cut copy is still known as one.
+                if end >= max_bytes:
+                    continue
                 end += text.write(block)
-                digest.update(block)
                 is_blank = is_blank and not block.decode().strip()
                 if end - reported > BYTES_BETWEEN_REPORTS:
                     bar.report(part, f"files, {end / 1e6:,.0f} MB read")
                     reported = end
-                if end >= max_bytes:
-                    break
             if is_blank:
                 blanks += 1
             else:

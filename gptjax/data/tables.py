@@ -1,5 +1,6 @@
 """Finding the text in tables: JSON, JSONL, CSV, and whatever the `datasets` library opens."""
 
+import collections
 import contextlib
 import csv
 import io
@@ -142,7 +143,8 @@ def _csv_header(name: str, top: list[str], field: str) -> tuple[int, str, list[s
 
 def _csv_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
-    top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
+    whole = collections.deque(itertools.islice(lines, HEADER_SEARCH_LINES))
+    top = [line[:BLOCK_CHARACTERS] for line in whole]
     if not "".join(top).strip():
         return
     index, separator, names = _csv_header(name, top, field)
@@ -153,7 +155,7 @@ def _csv_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record
     require(len(columns) == 1, f"{name} has {len(columns)} columns named {field!r}. Rename one.")
 
     rows = csv.reader(
-        itertools.chain(top[index + 1 :], lines),
+        itertools.islice(itertools.chain((whole.popleft() for _ in top), lines), index + 1, None),
         delimiter=separator,
         skipinitialspace=separator + " " in top[index],
         strict=True,

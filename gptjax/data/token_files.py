@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,11 @@ LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 LLMC_HEADER_BYTES = 1024
 BLOCK_TOKENS = 2**22
 PASSAGE_TOKENS = 1024
-VALIDATION_NAME = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
+LLMC_QUESTIONS = 20240522  # The mark of its HellaSwag file, which is no text.
+# Of the pairs of ids, the right tokenizer gives over 99% again, and GPT-2's for SmolLM2's 91%.
+LEAST_KEPT = 0.97
+
+log = logging.getLogger(__name__)
 
 
 def id_type(tokenizer: Tokenizer) -> np.dtype:
@@ -77,12 +82,17 @@ class TokenFiles:
                 f"{data.path} holds tokens, not text. Name the tokenizer that made them, such as "
                 "--tokenizer.path=openai-community/gpt2."
             )
-        held_out = [path for path in paths if VALIDATION_NAME.search(path.stem)]
+        held_out = [path for path in paths if _is_named(path, "val", "valid", "validation")]
+        named = [path for path in paths if _is_named(path, "train")]
+        trained = named or [p for p in paths if p not in held_out and not _is_named(p, "test")]
         if data.val_path:
             held_out = _bin_files(data.val_path, True)
             require(held_out, f"data.val_path={data.val_path} must name .bin files too.")
-        train = [Span.of(p, tokenizer) for p in paths if not any(map(p.samefile, held_out))]
-        require(train, f"All the tokens in {data.path} are for validation.")
+        trained = [path for path in trained if not any(map(path.samefile, held_out))]
+        require(trained, f"All the tokens in {data.path} are for validation or testing.")
+        if unused := sorted({*paths} - {*trained, *held_out}):
+            log.warning(f"Left out {len(unused)} files by their names, such as {unused[0].name}.")
+        train = [Span.of(path, tokenizer) for path in trained]
         val = [Span.of(path, tokenizer) for path in held_out]
         if not val:
             total = sum(span.length for span in train)
@@ -126,7 +136,7 @@ class TokenFiles:
                 pairs += len(ids) - 1
                 kept += sum(pair in again for pair in itertools.pairwise(ids))
             require(
-                kept >= 0.9 * pairs - 10,
+                kept >= LEAST_KEPT * pairs - 10,
                 f"{span.path} was not made by this tokenizer, which reads it as nonsense. Set "
                 "--tokenizer.path to the one that made it, or train on the text itself.",
             )
@@ -153,7 +163,16 @@ def _bin_files(name: str, has_tokenizer: bool) -> list[Path]:
     if name and path.is_dir():  # Beside the tokens lie the scripts and the text that made them.
         files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
         found = [file for file in files if file.suffix == ".bin"]
-        is_meant = has_tokenizer and any("train" in file.name for file in found)
-        return found if is_meant or found == files else []
-    found = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    return found if all(file.suffix == ".bin" for file in found) else []
+        is_meant = has_tokenizer and any(_is_named(file, "train") for file in found)
+        files = found if is_meant else files
+    else:
+        files = (
+            [path] if path.is_file() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        )
+    if any(file.suffix != ".bin" or not file.is_file() for file in files):
+        return []
+    return [file for file in files if np.fromfile(file, "<i4", 1).tolist() != [LLMC_QUESTIONS]]
+
+
+def _is_named(path: Path, *words: str) -> bool:
+    return not set(words).isdisjoint(re.findall("[a-z]+", path.stem.lower()))

@@ -1,6 +1,9 @@
 """Saving, pruning and opening checkpoints. The only file that knows orbax."""
 
+import asyncio
+import errno
 import logging
+import re
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,13 +13,21 @@ import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from gptjax import hosts
-from gptjax.errors import UserError, first_line, is_out_of_memory, require
+from gptjax.errors import UserError, first_line, is_out_of_memory
 from gptjax.runs.directory import Run
 
 Parts = dict[str, Any]
 """Pytrees by name. Each can be opened without the others."""
 
+PASSING_FAULT = re.compile(
+    "UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED|ABORTED"
+)
+
 log = logging.getLogger(__name__)
+
+
+class DamagedError(UserError):
+    """The checkpoint itself is at fault, so trying again will not help."""
 
 
 class Saver:
@@ -92,27 +103,46 @@ def restore(run: Run, step: int, targets: Parts) -> Parts:
         context.multiprocessing.primary_host = jax.process_index()
         context.multiprocessing.active_processes = {jax.process_index()}
         context.multiprocessing.barrier_sync_key_prefix = f"process{jax.process_index()}"
-    others = ", ".join(str(other) for other in run.saved_steps() if other != step)
-    cure = f"The run also has: {others}." if others else "The run has no other."
 
-    def load() -> tuple[Parts, Any]:
+    def load() -> tuple[Parts, Any, str | None]:
         try:
             with context:
                 metadata = ocp.checkpointables_metadata(path).custom_metadata
-                return ocp.load_checkpointables(path, targets), metadata or {}
+                return ocp.load_checkpointables(path, targets), metadata or {}, None
         except Exception as error:  # orbax and tensorstore raise many kinds.
-            if is_out_of_memory(error):
-                raise
-            message = f"Cannot open the checkpoint {path}: {first_line(error)}\n{cure}"
-            raise UserError(message) from error
+            return {}, {}, _damage(error, path)
 
-    parts, metadata = hosts.together(load) if is_shared else load()
-    for name, found in _checksums(parts).items():
-        require(
-            metadata.get("checksums", {}).get(name, found) == found,
-            f"Cannot open the checkpoint {path}: its {name} are not the numbers saved.\n{cure}",
+    parts, metadata, damage = hosts.together(load) if is_shared else load()
+    damage = next(filter(None, hosts.gather(damage) if is_shared else [damage]), None)
+    if not damage:
+        saved, found = metadata.get("checksums", {}), _checksums(parts)
+        changed = (name for name in found if saved.get(name, found[name]) != found[name])
+        damage = next((f"the numbers in {name} are not those saved." for name in changed), None)
+    if damage:
+        others = ", ".join(str(other) for other in run.saved_steps() if other != step)
+        raise DamagedError(
+            f"Cannot open the checkpoint {path}: {damage}\nThe run also has: {others or 'none'}."
         )
     return parts
+
+
+def _damage(error: BaseException, path: Any) -> str:
+    """What is wrong with a checkpoint. Raises instead if the fault lies elsewhere.
+
+    orbax wraps everything in one error of its own, even Ctrl-C.
+    """
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    for cause in causes:
+        if isinstance(cause, KeyboardInterrupt | asyncio.CancelledError):
+            raise KeyboardInterrupt from error
+        if is_out_of_memory(cause):
+            raise cause
+        is_system_error = isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT)
+        if is_system_error or PASSING_FAULT.search(str(cause)):
+            raise UserError(f"Cannot read {path} just now: {first_line(cause)}") from error
+    return first_line(causes[-1])
 
 
 def restore_latest(run: Run, steps: list[int], targets: Parts) -> tuple[int, Parts]:
@@ -121,7 +151,7 @@ def restore_latest(run: Run, steps: list[int], targets: Parts) -> tuple[int, Par
     for step in reversed(steps):
         try:
             parts = restore(run, step, targets)
-        except UserError as error:
+        except DamagedError as error:
             faults[step] = str(error).splitlines()[0]
             continue
         for damaged, fault in faults.items():
@@ -129,7 +159,7 @@ def restore_latest(run: Run, steps: list[int], targets: Parts) -> tuple[int, Par
             log.warning(f"{fault}\nFalling back to step {step:,}. The damaged one is now {kept}.")
         return step, parts
     raise UserError(
-        f"{faults[steps[-1]]}\nNo earlier one opens either, and nothing was changed. "
+        f"{faults[steps[-1]]}\nNo earlier one opens either, and none was touched. "
         "If they are beyond repair, start again with another --out."
     )
 

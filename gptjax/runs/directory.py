@@ -11,7 +11,7 @@ from gptjax.config import Config
 from gptjax.errors import UserError, first_line, require
 from gptjax.files import write_atomically
 from gptjax.runs import metrics
-from gptjax.runs.store import Store, is_address
+from gptjax.store import Store, is_address
 
 FORMAT = 1
 RUNS = Path("runs")
@@ -101,13 +101,13 @@ class Run:
         return {line["step"]: line for line, _ in lines}
 
     def rewind(self, step: int) -> None:
-        """Forget what happened after `step`."""
+        """Forget what happened after `step`. An extension from later on starts there instead."""
         metrics.rewind(self.metrics_path, step)
         manifest = self.read_manifest()
-        if (
-            earlier := tuple(at for at in manifest.extended_at if at <= step)
-        ) != manifest.extended_at:
-            self.write_manifest(dataclasses.replace(manifest, extended_at=earlier))
+        last = manifest.config.train.steps
+        points = {min(at, step) for at in manifest.extended_at if at <= step or at < last}
+        if points != set(manifest.extended_at):
+            self.write_manifest(dataclasses.replace(manifest, extended_at=tuple(sorted(points))))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints_path / str(step)

@@ -42,7 +42,9 @@ def train(config: Config, name: str = "run", make_objective: MakeObjective = Pre
     """Start, resume or extend a run. Without `config.out`, a new one is called runs/`name`."""
     require_installed(config.log)
     hosts.join(*dataclasses.astuple(config.cluster))
-    keep_compiled_programs()
+    # GPUs tune their kernels together. A process that found its program cached would not take part.
+    if not (hosts.are_several() and jax.default_backend() == "gpu"):
+        keep_compiled_programs()
     _require_same_settings(config)
     config, base = hosts.together(lambda: starting_point(config))
     hardware = Hardware.of(config, jax.devices())
