@@ -97,7 +97,7 @@ class TrainConfig:
     remat: bool = False
     """Work activations out again in the backward pass: far less memory, a third more arithmetic."""
     scan_layers: bool | None = None
-    """Compile one block for all layers: sooner to start, slower to run. None: above 24 layers."""
+    """Compile one block for all layers: sooner to start, slower to run. None: above 48 layers."""
     precision: Precision = "auto"
     """Type of the matrix products. auto: bfloat16 where the hardware has units for it."""
     log_every: int = 20

@@ -20,6 +20,7 @@ def flags(corpus):
         *("train", f"--data.path={corpus}", "--tokenizer.merges=40", "--optim.kind=adamw"),
         *("--model.n_layer=1", "--model.n_embd=32", "--model.context=32"),
         *("--train.log_every=5", "--train.save_every=10", "--train.steps=30"),
+        *("--train.precision=float32", "--optim.lr=0.002"),
     ]
 
 
@@ -69,10 +70,11 @@ def test_a_run_lives_in_an_object_store(flags, store):
         names = (item["name"].split("/") for item in json.loads(fetch(store))["items"])
         return {name[2] for name in names if name[1] == "checkpoints"}
 
-    status, local = finish(*flags, "--out=local")
-    assert status == 0, local
-    status, output = finish(*flags, "--out=gs://bucket/run")
-    assert status == 0, output
+    assert main([*flags, "--out=local", "--mesh.data=1"]) == 0
+    cluster = f"--cluster.coordinator=127.0.0.1:{free_port()}", "--cluster.processes=2"
+    command = *flags, "--out=gs://bucket/run", "--mesh.fsdp=2", *cluster
+    pair = [start(*command, f"--cluster.process_id={i}", log=f"{i}.log") for i in (0, 1)]
+    assert [process.wait(180) for process in pair] == [0, 0], Path("0.log").read_text()
     assert checkpoints() == {"20", "30"}
 
     fetch(f"{store}/run%2Fcheckpoints%2F30%2Fcommit_success.txt", "DELETE")  # As a kill would.
@@ -81,9 +83,9 @@ def test_a_run_lives_in_an_object_store(flags, store):
     assert output.endswith("gptjax sample --model=gs://bucket/run\n")
     Path("copy").mkdir()
     Path("copy/metrics.jsonl").write_bytes(fetch(f"{store}/run%2Fmetrics.jsonl?alt=media"))
-    assert metrics("copy") == metrics("local")
-    scores = [finish("eval", f"--model={m}", "--json")[1] for m in ("local", "gs://bucket/run")]
-    assert scores[0].splitlines()[-1] == scores[1].splitlines()[-1] and "loss" in scores[0]
+    assert metrics("copy") == [pytest.approx(line, rel=2e-3) for line in metrics("local")]
+    scores = json.loads(finish("eval", "--model=gs://bucket/run", "--json")[1].splitlines()[-1])
+    assert scores["loss"] == pytest.approx(metrics("copy")[-1]["val_loss"], rel=1e-4)
 
     status, output = finish("train", flags[1], "--init=gs://bucket/run", "--train.steps=1")
     assert status == 0, output

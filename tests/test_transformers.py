@@ -119,10 +119,18 @@ def test_export_gives_our_logits(hf, name, tied, tmp_path):
     assert_trees_close(their_logits(open_strictly(hf, tmp_path), tokens), logits, 1e-4)
 
 
-@pytest.mark.parametrize("preset", presets())
+# The larger GPT-2s are the same model once they are shrunk.
+@pytest.mark.parametrize("preset", [name for name in presets() if not name.startswith("gpt2_")])
 def test_every_preset_exports_with_the_same_ids_and_greedy_text(hf, preset, corpus):
     small = small_config(corpus, "run", steps=40)
-    model = replace(load_config(preset).model, n_layer=1, n_head=2, n_embd=32, context=64)
+    model = replace(
+        load_config(preset).model,
+        n_layer=1,
+        n_head=2,
+        n_embd=32,
+        context=64,
+        n_kv_head=load_config(preset).model.n_kv_head and 1,
+    )
     kind = "char" if preset == "shakespeare" else "bpe"
     gptjax.train(replace(small, model=model, tokenizer=replace(small.tokenizer, kind=kind)))
     lm, out = gptjax.load("run"), gptjax.export("run", "out")

@@ -25,7 +25,7 @@ from gptjax.training.layout import Layout
 from gptjax.training.optimizer import make_optimizer
 from gptjax.training.step import State, Stepper
 
-MOST_UNROLLED_LAYERS = 24
+MOST_UNROLLED_LAYERS = 48  # Up to here, the loop costs more in speed and memory than it saves.
 
 MakeObjective = Callable[[GPT, Tokens, Config], Objective]
 log = logging.getLogger(__name__)
