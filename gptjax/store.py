@@ -48,13 +48,17 @@ class Store:
         with self.explained():
             (self.root / OWNER_FILE).write_text(self._token)
 
-    def publish(self) -> None:
-        """Send the files that have changed."""
+    def require_ownership(self) -> None:
         with self.explained():
             require(
                 (self.root / OWNER_FILE).read_text() == self._token,
                 f"Another process has begun to train in {self.address}, so this one stops.",
             )
+
+    def publish(self) -> None:
+        """Send the files that have changed."""
+        self.require_ownership()
+        with self.explained():
             versions = self._versions()
             # The settings go first: they mark the folder as a run.
             for name in sorted(versions, key=lambda name: name != "config.json"):

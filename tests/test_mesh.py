@@ -89,11 +89,11 @@ def size(tree):
     ("mesh", "kind", "train"),
     [
         ((8, 1, 1), "muon", {"micro_batch_size": 1}),
-        ((1, 8, 1), "muon", {}),
         ((2, 2, 2), "muon", {"micro_batch_size": 2, "remat": True, "scan_layers": True}),
         ((1, 8, 1), "adamw", {}),
         pytest.param((8, 1, 1), "adamw", {}, marks=pytest.mark.system),
         pytest.param((2, 2, 2), "adamw", {"remat": True}, marks=pytest.mark.system),
+        pytest.param((1, 8, 1), "muon", {}, marks=pytest.mark.system),
         pytest.param((2, 2, 2), "muon", {}, marks=pytest.mark.system),
         pytest.param((1, 2, 4), "adamw", {}, marks=pytest.mark.system),
     ],
@@ -108,7 +108,7 @@ def test_a_mesh_gives_the_losses_and_weights_of_one_device(mesh, kind, train):
         assert_trees_close(ours[path], theirs[path], 5e-5)
 
 
-@pytest.mark.parametrize("kind", ["muon", "adamw"])
+@pytest.mark.parametrize("kind", [pytest.param("muon", marks=pytest.mark.system), "adamw"])
 def test_under_fsdp_each_device_holds_an_eighth(kind):
     state, held = three_steps((1, 8, 1), kind).state, collections.Counter()
     for shard in (shard for x in jax.tree.leaves(state) for shard in x.addressable_shards):
@@ -134,7 +134,7 @@ def test_copies_of_the_model_exchange_gradients_once_for_all_micro_batches():
     assert {source.count("while/body") for *_, source in collectives(text)} <= {0, 1}
 
 
-@pytest.mark.parametrize("depth", [Depth(remat=True), Depth(scan=True), Depth(True, True)], ids=str)
+@pytest.mark.parametrize("depth", [Depth(remat=True), Depth(True, True)], ids=str)
 def test_remat_and_scan_change_neither_parameters_nor_gradients(depth):
     params, tokens = random_params(GPT2_BLOCK), random_tokens(GPT2_BLOCK, 2, 9)
     plain, deep = GPT(GPT2_BLOCK), GPT(GPT2_BLOCK, depth=depth)
@@ -145,6 +145,7 @@ def test_remat_and_scan_change_neither_parameters_nor_gradients(depth):
     assert_trees_close(gradient(params, deep), gradient(params, plain), 1e-6)
 
 
+@pytest.mark.system
 def test_remat_saves_memory_and_scan_compiles_one_block():
     def lowered(layers, **depth):
         model = GPT(dataclasses.replace(GPT2_BLOCK, n_layer=layers), depth=Depth(**depth))

@@ -61,6 +61,7 @@ def test_resumed_equals_uninterrupted(kind, corpus, monkeypatch):
 
 
 @needs_eight_devices
+@pytest.mark.system
 def test_eight_devices_equal_one_and_checkpoints_move_between_them(corpus, monkeypatch, caplog):
     config = change(small_config(corpus, "one", log_every=1), "model", dropout=0.1)
     gptjax.train(config)

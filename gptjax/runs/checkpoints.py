@@ -81,13 +81,19 @@ class Saver:
             self.wait()
 
     def _failure(self, step: int, error: Exception) -> UserError:
+        self._require_ownership()  # A newer command clears away what this one was writing.
         latest = self._run.latest_step()
         return UserError(
             f"Cannot save step {step:,} in {self._run.name}: {first_line(error)}\n"
             f"Check that the disk has room. The same command then goes on from step {latest:,}."
         )
 
+    def _require_ownership(self) -> None:
+        if self._run.store and hosts.is_lead():
+            self._run.store.require_ownership()
+
     def _prune(self) -> None:
+        self._require_ownership()
         if hosts.is_lead():
             steps = self._run.saved_steps()
             keep = {*steps[-self._keep_latest :], *self._keep_for_good, self._run.best_step()}
