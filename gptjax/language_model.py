@@ -24,8 +24,9 @@ from gptjax.model import GPT
 from gptjax.precision import Precision, compute_dtype
 from gptjax.saved_model import SavedModel
 from gptjax.scoring.scorer import Scorer
+from gptjax.sharding import sharding_of
 from gptjax.tokenizer import Tokenizer
-from gptjax.weights import Quantize, Weights, arrange, arranged_on
+from gptjax.weights import Quantize, Weights, arrange
 
 MAX_ROWS = 32  # More prompts than this take turns, which bounds the cache's memory.
 DEFAULT_SCORING_CONTEXT = 2048  # Attention's memory grows with the square of this.
@@ -151,13 +152,14 @@ def load(
     dtype = compute_dtype(precision, device)
     require(quantize in ("int8", None), f"quantize is {quantize!r}; use 'int8' or None.")
     saved = SavedModel.find(model, checkpoint)
-    is_split = mesh not in (None, MeshConfig())
-    grid = choose_mesh(mesh, saved.config, jax.local_devices()) if mesh and is_split else None
+    grid = None
+    if mesh and mesh != MeshConfig():
+        grid = choose_mesh(mesh, saved.config, jax.local_devices())
 
     def place(path: str, x: Any) -> Any:
         x = np.asarray(x).astype(dtype if x.ndim > 1 and not quantize else np.float32, copy=False)
-        if grid:
-            return arranged_on(grid, path, x, quantize)
+        if grid:  # Split first. Arranging keeps each part where it is.
+            return arrange(path, jax.device_put(x, sharding_of(path, x.shape, grid)), quantize)
         return jax.device_put(arrange(path, x, quantize), device)
 
     params = saved.params(place, grid or make_mesh([device]))

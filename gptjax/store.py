@@ -35,7 +35,7 @@ class Store:
         self.mirror = Path(tempfile.mkdtemp(prefix="gptjax-"))
         atexit.register(shutil.rmtree, self.mirror, ignore_errors=True)
         self._token = uuid.uuid4().hex
-        with self.explained():
+        with self._explained():
             children = [*self.root.iterdir()] if self.root.exists() else []
             self.is_empty = all(child.name.startswith(".") for child in children)
             for child in children:
@@ -45,11 +45,11 @@ class Store:
 
     def take_over(self) -> None:
         """A store has no locks. The newest command gets the run, and an older one stops."""
-        with self.explained():
+        with self._explained():
             (self.root / OWNER_FILE).write_text(self._token)
 
     def require_ownership(self) -> None:
-        with self.explained():
+        with self._explained():
             require(
                 (self.root / OWNER_FILE).read_text() == self._token,
                 f"Another process has begun to train in {self.address}, so this one stops.",
@@ -58,7 +58,7 @@ class Store:
     def publish(self) -> None:
         """Send the files that have changed."""
         self.require_ownership()
-        with self.explained():
+        with self._explained():
             versions = self._versions()
             # The settings go first: they mark the folder as a run.
             for name in sorted(versions, key=lambda name: name != "config.json"):
@@ -74,7 +74,7 @@ class Store:
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
     @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
+    def _explained(self) -> Iterator[None]:
         try:
             yield
         except UserError:

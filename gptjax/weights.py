@@ -5,12 +5,10 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from gptjax.mesh import WHOLE, fitted
 from gptjax.products import INT8_MAX, Int8Rows, Rows
-from gptjax.sharding import name, sharding_of, spec_of
+from gptjax.sharding import name
 
 Quantize = Literal["int8", None]
 
@@ -45,17 +43,6 @@ class Weights:
             )
             self._arranged_from = leaves
         return self._arranged
-
-
-def arranged_on(mesh: Mesh, path: str, x: Any, quantize: Quantize = None) -> Any:
-    """`arrange`, for a parameter that is then split over `mesh` as the sharding table says."""
-    x = arrange(path, jax.device_put(x, sharding_of(path, x.shape, mesh)), quantize)
-    if not _is_arranged(x):
-        return x
-    spec = (*spec_of(path), None)[:2][:: -1 if path.endswith("/kernel") else 1]
-    place = NamedSharding(mesh, fitted(PartitionSpec(*spec), x.values.shape, mesh))
-    whole = jax.device_put(x[1:], NamedSharding(mesh, WHOLE))
-    return type(x)(jax.device_put(x.values, place), *whole)
 
 
 def arrange(path: str, x: Any, quantize: Quantize = None) -> Any:

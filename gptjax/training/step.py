@@ -59,7 +59,7 @@ class Stepper(NamedTuple):
         """Sums first and divides once, so it does not matter how the rows were split."""
         is_accumulated = len(jax.tree.leaves(micro_batches)[0]) > 1
         # Only for whole copies: XLA can abort on a shard_map that leaves some axes to it.
-        has_copies = open_size(DATA) > 1 == open_size(FSDP) == open_size(TENSOR)
+        has_copies = open_size(DATA) > 1 and open_size(FSDP) * open_size(TENSOR) == 1
         add_up = self._sums_per_replica if is_accumulated and has_copies else self._sums
         (total, count), gradient = add_up(params, frozen, micro_batches, key)
         return optax.tree.scale(1 / jnp.where(count > 0, count, 1), (total, gradient))
