@@ -7,15 +7,17 @@ if TYPE_CHECKING:
     from gptjax.evaluation.tasks import evaluate
     from gptjax.exporting import export
     from gptjax.language_model import load
+    from gptjax.reward_model import load_reward
     from gptjax.training.pipeline import train
 
-__all__ = ["evaluate", "export", "load", "train"]
-__version__ = "0.3.0"
+__all__ = ["evaluate", "export", "load", "load_reward", "train"]
+__version__ = "0.4.0"
 
 _HOMES = {
     "evaluate": "gptjax.evaluation.tasks",
     "export": "gptjax.exporting",
     "load": "gptjax.language_model",
+    "load_reward": "gptjax.reward_model",
     "train": "gptjax.training.pipeline",
 }
 

@@ -12,6 +12,7 @@ from gptjax.errors import UserError, require, require_positive, require_types
 from gptjax.model import GPTConfig
 from gptjax.positions import RotaryScaling
 from gptjax.precision import Precision
+from gptjax.tuning_config import DpoConfig, GrpoConfig, LoraConfig, describe_function
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +109,8 @@ class TrainConfig:
     """Steps between checkpoints. The best step so far and the last are saved as well."""
     keep: int = 2
     """How many of the latest checkpoints to keep, besides the best."""
+    objective: Literal["pretrain", "sft", "reward", "dpo", "grpo"] = "pretrain"
+    """What to learn: text, a chat's answers, a ranking of answers, to prefer some, or a reward."""
 
     def __post_init__(self) -> None:
         require_types(self, "train")
@@ -231,6 +234,9 @@ class Config:
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
     log: LogConfig = LogConfig()
+    lora: LoraConfig = LoraConfig()
+    dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
 
     def __post_init__(self) -> None:
         require_types(self, "")
@@ -242,16 +248,23 @@ class Config:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Config":
-        """The inverse of `dataclasses.asdict`."""
+        """The inverse of `as_dict`, but a function stays its description."""
         if scaling := values["model"]["rotary_scaling"]:
             values["model"]["rotary_scaling"] = RotaryScaling(*scaling)
         types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(cls)}
         return cls(**{k: types[k](**v) if isinstance(v, dict) else v for k, v in values.items()})
 
+    def as_dict(self) -> dict[str, Any]:
+        """As JSON can hold it."""
+        reward: Any = self.grpo.reward
+        reward = describe_function(reward) if callable(reward) else reward
+        grpo = dataclasses.replace(self.grpo, reward=reward)
+        return dataclasses.asdict(dataclasses.replace(self, grpo=grpo))
+
     def flat(self) -> dict[str, Any]:
         """Every setting under the name of its flag."""
         settings: dict[str, Any] = {}
-        for name, value in dataclasses.asdict(self).items():
+        for name, value in self.as_dict().items():
             is_section = isinstance(value, dict)
             settings |= (
                 {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import traceback
 import types
 import typing
 from typing import Any, Literal
@@ -75,3 +76,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def where_raised(error: BaseException, function: Any) -> str:
+    """The last line of the user's own file that a fault in their function passed through."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", None)
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+    return f"{file}, line {lines[-1]}: " if lines else ""

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import functools
+import json
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,10 +16,12 @@ from jax.sharding import Mesh, NamedSharding
 
 from gptjax.compiling import keep_compiled_programs
 from gptjax.config import MeshConfig
+from gptjax.conversation import Conversation
+from gptjax.data.chats import read_messages
 from gptjax.devices import choose_mesh
 from gptjax.errors import UserError, require
 from gptjax.generation.continuation import Continuation, FinishReason
-from gptjax.generation.decoder import Decoder
+from gptjax.generation.decoder import Decoder, Memory
 from gptjax.generation.sampling import Options
 from gptjax.mesh import WHOLE, make_mesh
 from gptjax.model import GPT
@@ -26,10 +30,14 @@ from gptjax.saved_model import SavedModel
 from gptjax.scoring.scorer import Scorer
 from gptjax.sharding import sharding_of
 from gptjax.tokenizer import Tokenizer
+from gptjax.tokenizer.template import ChatTemplate, Message
 from gptjax.weights import Quantize, Weights, arrange
 
 MAX_ROWS = 32  # More prompts than this take turns, which bounds the cache's memory.
 DEFAULT_SCORING_CONTEXT = 2048  # Attention's memory grows with the square of this.
+
+Prompt = str | Sequence[Message]
+"""Text to continue, or a chat to answer."""
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +45,7 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Completion:
     prompt: str
+    """Of a chat, the last message."""
     text: str
     """The continuation alone."""
     tokens: int
@@ -72,15 +81,15 @@ class LanguageModel:
     @overload
     def generate(self, prompts: str, **options: Any) -> str: ...
     @overload
-    def generate(self, prompts: Sequence[str], **options: Any) -> list[str]: ...
-    def generate(self, prompts: str | Sequence[str], **options: Any) -> str | list[str]:
+    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[str]: ...
+    def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> str | list[str]:
         """The continuation of a prompt, or of each in a list. For `options`, see `Options`."""
         if isinstance(prompts, str):
             return self.generate([prompts], **options)[0]
         batches = self.complete(prompts, Options.of(options))
         return [c.text for batch in batches if all(c.finish_reason for c in batch) for c in batch]
 
-    def stream(self, prompt: str, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The continuation in pieces, as it is made."""
         shown = 0
         for (completion,) in self.complete([prompt], Options.of(options)):
@@ -88,21 +97,41 @@ class LanguageModel:
                 yield piece
             shown = len(completion.text)
 
-    def complete(self, prompts: Sequence[str], options: Options) -> Iterator[list[Completion]]:
+    def chat(self, messages: str | Sequence[Message], **options: Any) -> str:
+        """The answer to a message from the user, or to a list with `role` and `content`."""
+        return self.generate(
+            [[{"role": "user", "content": messages}] if isinstance(messages, str) else messages],
+            **options,
+        )[0]
+
+    def conversation(self, system: str | None = None) -> Conversation:
+        return Conversation(self, system)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        if not self.tokenizer.chat_template:
+            log.warning("This model has no chat template, so it may never have learned to answer.")
+        return ChatTemplate(self.tokenizer)
+
+    def complete(
+        self, prompts: Sequence[Prompt], options: Options, memory: Memory | None = None
+    ) -> Iterator[list[Completion]]:
         """One batch of prompts after another: its state every few tokens, and once when done."""
-        rows = self._continuations(prompts, options)
+        checked = [p if isinstance(p, str) else _chat(p) for p in prompts]
+        shown = [p if isinstance(p, str) else p[-1]["content"] for p in checked]
+        rows = self._continuations(checked, options)
         context, has_said = self.model.config.context, False
         for first in range(0, len(rows), MAX_ROWS):
-            batch = rows[first : first + MAX_ROWS]
-            for seconds in self._decoder.extend(self._weights.arranged(), batch, options):
+            batch, texts = rows[first : first + MAX_ROWS], shown[first : first + MAX_ROWS]
+            for seconds in self._decoder.extend(self._weights.arranged(), batch, options, memory):
                 # The last token drawn is never read, so one more than the context still fits.
                 if not has_said and any(len(row.tokens) > context + 1 for row in batch):
                     log.warning(f"The text is longer than {context} tokens, so the window slides.")
                     has_said = True
                 speed = round(sum(row.generated for row in batch) / seconds, 1) if seconds else 0
                 yield [
-                    Completion(row.prompt, row.text, row.generated, row.finish_reason, speed)
-                    for row in batch
+                    Completion(prompt, row.text, row.generated, row.finish_reason, speed)
+                    for prompt, row in zip(texts, batch, strict=True)
                 ]
 
     def scorer(self, context: int | None = None) -> Scorer:
@@ -116,22 +145,33 @@ class LanguageModel:
             params = jax.device_put(params, NamedSharding(mesh, WHOLE))
         return Scorer(self.model, params, mesh, context)
 
-    def _continuations(self, prompts: Sequence[str], options: Options) -> list[Continuation]:
+    def _continuations(self, prompts: Sequence[Prompt], options: Options) -> list[Continuation]:
         """A row's random numbers come from the seed and its prompt, not its place in the batch."""
         entropy = np.random.SeedSequence(options.seed).entropy
         repeats: collections.Counter[str] = collections.Counter()
         rows = []
         for prompt in prompts:
+            text = prompt if isinstance(prompt, str) else json.dumps(prompt)
             try:
-                digest = zlib.crc32(prompt.encode())
+                digest = zlib.crc32(text.encode())
             except UnicodeEncodeError as error:
-                raise UserError(f"The prompt {prompt[:40]!a} is not valid Unicode.") from error
-            seed = np.random.SeedSequence(entropy, spawn_key=(digest, repeats[prompt]))
-            repeats[prompt] += 1
-            rows.append(
-                Continuation(self.tokenizer, prompt, options, seed.generate_state(2, np.uint64))
-            )
+                raise UserError(f"The prompt {text[:40]!a} is not valid Unicode.") from error
+            seed = np.random.SeedSequence(entropy, spawn_key=(digest, repeats[text]))
+            repeats[text] += 1
+            tokenizer = self.tokenizer
+            if isinstance(prompt, str):
+                ids = tokenizer.as_prompt(tokenizer.encode(prompt))
+            else:
+                tokenizer, ids = self.template.tokenizer, self.template.prompt_ids(prompt)
+            rows.append(Continuation(tokenizer, ids, options, seed.generate_state(2, np.uint64)))
         return rows
+
+
+def _chat(messages: Any) -> list[Message]:
+    require(isinstance(messages, list | tuple), "A prompt is a string, or a list of messages.")
+    chat = read_messages([*messages], "the chat", "user")
+    require(chat and chat[-1]["role"] == "user", "A chat to answer must end with the user's turn.")
+    return chat
 
 
 def load(
@@ -152,6 +192,11 @@ def load(
     dtype = compute_dtype(precision, device)
     require(quantize in ("int8", None), f"quantize is {quantize!r}; use 'int8' or None.")
     saved = SavedModel.find(model, checkpoint)
+    require(
+        not saved.is_reward_model,
+        f"{saved.name} is a reward model, which scores answers and cannot write them. Use it as "
+        "--grpo.reward_model, or open it with gptjax.load_reward.",
+    )
     grid = None
     if mesh and mesh != MeshConfig():
         grid = choose_mesh(mesh, saved.config, jax.local_devices())

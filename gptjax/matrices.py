@@ -43,5 +43,9 @@ class Embedding(Matrix):
 class Linear(Matrix):
     @nn.compact
     def __call__(self, x: Array, bias: bool, dtype: DTypeLike) -> Array:
-        y = output_of(f"{self.name}/kernel", linear(x, self.weights("kernel", dtype), dtype))
+        y = linear(x, self.weights("kernel", dtype), dtype)
+        if self.has_variable("params", "lora_a"):  # Put there by `gptjax.lora`.
+            narrow = linear(x, self.get_variable("params", "lora_a"), dtype)
+            y += linear(narrow, self.get_variable("params", "lora_b"), dtype)
+        y = output_of(f"{self.name}/kernel", y)
         return y + self.param("bias", nn.zeros, self.shape[1:]).astype(y.dtype) if bias else y

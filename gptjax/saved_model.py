@@ -7,17 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from gptjax import hub
+from gptjax import hub, lora
 from gptjax.errors import UserError, first_line, require
 from gptjax.files import read_json
 from gptjax.huggingface.settings import read_settings
 from gptjax.huggingface.weights import read_weights
+from gptjax.mesh import put
 from gptjax.model import GPT, GPTConfig
-from gptjax.runs.directory import Run, local_runs
-from gptjax.sharding import shaped
+from gptjax.runs.directory import FROZEN, Run, local_runs
+from gptjax.sharding import shaped, sharding_of
 from gptjax.store import is_address
 from gptjax.tokenizer import Tokenizer, load_tokenizer
 
@@ -35,6 +37,7 @@ class SavedModel:
     tokenizer: Tokenizer
     run: Run | None = None
     step: int | None = None
+    is_reward_model: bool = False
 
     @classmethod
     def find(cls, model: str | Path | None, checkpoint: int | str = "best") -> "SavedModel":
@@ -50,15 +53,19 @@ class SavedModel:
         settings, run, step = read_json(folder / "config.json"), None, None
         if "format" in settings and "model_type" not in settings:
             run = stored or Run(folder)
-            config, step = run.read_manifest().config.model, _choose_step(run, str(checkpoint))
+            trained, step = run.read_manifest().config, _choose_step(run, str(checkpoint))
+            config, is_reward_model = trained.model, trained.train.objective == "reward"
         else:
             require(checkpoint in ("best", "latest"), f"{model} is not a run, and has no steps.")
             require(
                 (folder / "tokenizer.json").is_file(),
                 f"{model} has no tokenizer.json. Saving its tokenizer with transformers makes one.",
             )
-            try:
-                config = read_settings(settings)
+            is_reward_model = "ForSequenceClassification" in str(settings.get("architectures"))
+            try:  # A reward model has no head for tokens.
+                config = read_settings(
+                    settings | {"tie_word_embeddings": True} if is_reward_model else settings
+                )
             except (ValueError, TypeError, KeyError) as error:
                 raise UserError(f"In the config.json of {model}: {first_line(error)}") from error
         tokenizer = load_tokenizer(folder)
@@ -67,22 +74,64 @@ class SavedModel:
             f"The tokenizer of {model} has {tokenizer.vocab_size:,} ids, but the model only "
             f"{config.vocab_size:,}.",
         )
-        return cls(name, folder, config, tokenizer, run, step)
+        return cls(name, folder, config, tokenizer, run, step, is_reward_model)
+
+    @property
+    def version(self) -> str:
+        """Changes if a run is trained further, or anew."""
+        return f"{self.step} {self.run.val_losses().get(self.step or 0) if self.run else None}"
+
+    def sharded_params(self, mesh: Mesh) -> Any:
+        """In float32."""
+        return self.params(
+            lambda path, x: put(x.astype("f4"), sharding_of(path, x.shape, mesh)), mesh
+        )
 
     def params(self, place: Callable[[str, Any], Any], mesh: Mesh) -> Any:
         """Each parameter is passed through `place`, with its path, as soon as it is read.
 
-        It comes from the host, or already split over `mesh`.
+        It comes from the host, or already split over `mesh`. LoRA's adapters are merged in.
         """
         if self.run is None or self.step is None:
             is_here = (self.folder / "model.safetensors").exists()
             folder = self.folder if is_here else hub.local_path(self.name, hub.WEIGHT_FILES)
-            return read_weights(folder, self.config, place)
+            return read_weights(folder, self.config, place, self.is_reward_model)
+        trained, settings = self.trained(mesh), self.run.read_manifest().config.lora
+        adapters = flatten_dict(trained.pop("lora", {}), sep="/")
+        stored = flatten_dict(self.frozen(mesh) | trained if adapters else trained, sep="/")
+        del trained
+
+        def whole(path: str) -> Any:
+            module, x = path.removesuffix("/kernel"), stored.pop(path)
+            pair = [adapters.get(f"{module}/{name}") for name in ("lora_a", "lora_b")]
+            return x if pair[0] is None else lora.merged(x, *pair, settings.scale)
+
+        return unflatten_dict({path: place(path, whole(path)) for path in [*stored]}, sep="/")
+
+    def trained(self, mesh: Mesh) -> Any:
+        """Of a run, the parameters that it trained."""
+        assert self.run and self.step
+        shapes, rank = (
+            GPT(self.config).parameter_shapes(),
+            self.run.read_manifest().config.lora.rank,
+        )
+        if rank:
+            shapes = {
+                "lora": jax.eval_shape(lambda: lora.new_adapters(shapes, rank, jax.random.key(0)))
+            }
+        if self.is_reward_model:
+            shapes["score"] = {"weight": jax.ShapeDtypeStruct((self.config.n_embd,), "f4")}
+        return self._restore(self.step, shapes, mesh)
+
+    def frozen(self, mesh: Mesh) -> Any:
+        """Of a run with LoRA, the model under the adapters."""
+        return self._restore(FROZEN, GPT(self.config).parameter_shapes(), mesh)
+
+    def _restore(self, checkpoint: int | str, shapes: Any, mesh: Mesh) -> Any:
         from gptjax.runs.checkpoints import restore  # orbax is slow to import.
 
-        targets = {"params": shaped(GPT(self.config).parameter_shapes(), mesh)}
-        stored = flatten_dict(restore(self.run, self.step, targets).pop("params"), sep="/")
-        return unflatten_dict({path: place(path, stored.pop(path)) for path in [*stored]}, sep="/")
+        assert self.run
+        return restore(self.run, checkpoint, {"params": shaped(shapes, mesh)}).pop("params")
 
 
 def _newest_run() -> Run:

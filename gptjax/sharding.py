@@ -19,7 +19,7 @@ TABLE = {
     r"(out|down)/kernel": P(TENSOR, FSDP),
     # By width, since a vocabulary can have any size.
     r"embedding": P(None, (TENSOR, FSDP)),
-    r"(bias|scale)": WHOLE,
+    r"(bias|scale|lora_a|lora_b|score/weight)": WHOLE,
     r".*": P(FSDP),  # The parameters of someone's own module.
 }
 

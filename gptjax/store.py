@@ -39,7 +39,7 @@ class Store:
             children = [*self.root.iterdir()] if self.root.exists() else []
             self.is_empty = all(child.name.startswith(".") for child in children)
             for child in children:
-                if child.suffix in (".json", ".jsonl", ".model"):
+                if child.suffix in (".json", ".jsonl", ".model", ".jinja"):
                     (self.mirror / child.name).write_bytes(child.read_bytes())
         self._sent = self._versions()
 

@@ -151,10 +151,10 @@ def train_until(step, config, monkeypatch):
     """Press Ctrl-C while `step` is running."""
     finished = Monitor.finished
 
-    def interrupt(self, done, stats):
-        if done == step:
+    def interrupt(self, call, stats):
+        if call.steps.stop == step:
             signal.raise_signal(signal.SIGINT)
-        return finished(self, done, stats)
+        return finished(self, call, stats)
 
     with monkeypatch.context() as patch:
         patch.setattr(Monitor, "finished", interrupt)

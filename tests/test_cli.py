@@ -110,7 +110,7 @@ def test_prepare_does_the_work_once(corpus, capsys):
         ("train --train.steps=many", "--train.steps"),
         ("train --optim.kind=sgd", "adamw"),
         ("train --model.n_head=5", "error: model.n_head=5 does not divide"),
-        ("train --config=tinny", "Presets: fast, finetune, gpt2, gpt2_large"),
+        ("train --config=tinny", "Presets: dpo, fast, finetune, gpt2, gpt2_large"),
         ("train --config=typo.py", "typo.py, line 2: TypeError"),
         ("train --config=empty.py", "must set `config"),
         ("prepare --data.path=novel.txt", "no file or folder novel.txt"),

@@ -212,8 +212,7 @@ def bpe():
 
 
 def fed_one_by_one(tokenizer, tokens, **options):
-    row, shown = Continuation(tokenizer, "", Options(**options), seed=None), []
-    assert row.tokens == [tokenizer.eot_id]
+    row, shown = Continuation(tokenizer, [tokenizer.eot_id], Options(**options), seed=None), []
     for token in tokens:
         row.add([token])
         shown.append(row.text)

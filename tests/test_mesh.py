@@ -47,6 +47,9 @@ MODELS = {
 Result = collections.namedtuple("Result", "losses state text")
 
 
+NOTHING_FROZEN = None, None
+
+
 @functools.cache
 def three_steps(mesh, kind="muon", **train):
     train = TrainConfig(**{"steps": 3, "batch_size": 16, "precision": "float32", **train})
@@ -60,9 +63,11 @@ def three_steps(mesh, kind="muon", **train):
         random_params(config.model), shardings(job.shapes.params, job.layout.mesh)
     )
     with jax.set_mesh(job.layout.mesh):
-        program, state, losses = job.lower(None).compile(), job.init(params), []
+        program, state, losses = job.lower(NOTHING_FROZEN).compile(), job.init(params), []
         for step in range(3):
-            state, stats = program(state, None, job.feed().inputs(range(step, step + 1)), 1)
+            state, stats = program(
+                state, NOTHING_FROZEN, job.feed().inputs(range(step, step + 1)), 1
+            )
             losses.append(float(stats.loss))
     return Result(losses, state, program.as_text())
 

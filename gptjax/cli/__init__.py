@@ -17,6 +17,7 @@ from gptjax.errors import LESS_MEMORY, UserError, first_line, is_out_of_memory, 
 COMMANDS = {
     "train": "train a model on text, or resume a run",
     "sample": "generate text with a trained model",
+    "chat": "talk with a model",
     "eval": "score a model on text or questions",
     "export": "write a model as a directory that transformers opens",
     "prepare": "split and tokenise text ahead of training",
@@ -24,6 +25,7 @@ COMMANDS = {
 OUT_OF_MEMORY = {
     "train": f"{LESS_MEMORY}. --dry_run shows what each needs",
     "sample": "Lower --num_samples, pass --precision=bfloat16, or raise --mesh.tensor",
+    "chat": "Pass --precision=bfloat16 or --quantize=int8, or raise --mesh.tensor",
     "eval": "Lower --context, pass --precision=bfloat16, or raise --mesh.tensor",
 }
 

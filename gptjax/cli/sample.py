@@ -12,7 +12,7 @@ from gptjax.config import MeshConfig
 from gptjax.data.readers import read_lines
 from gptjax.errors import require
 from gptjax.generation.sampling import Options
-from gptjax.language_model import Completion, load
+from gptjax.language_model import Completion, LanguageModel, load
 from gptjax.precision import Precision
 from gptjax.weights import Quantize
 
@@ -37,44 +37,43 @@ class Flags(Options, ModelFlags):
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print a JSON object for each sample."""
 
+    def prompts(self) -> list[str]:
+        prompts = [self.prompt]
+        if self.prompt_file:
+            require(not self.prompt, "Pass either --prompt or --prompt_file, not both.")
+            lines = read_lines(Path(self.prompt_file).expanduser(), None, cure="Save it as UTF-8.")
+            prompts = [line.removesuffix("\n") for line in lines if line.strip()]
+            require(prompts, f"There are no prompts in {self.prompt_file}.")
+        require(self.num_samples > 0, f"num_samples must be above 0, not {self.num_samples}.")
+        require(
+            len(prompts) * self.num_samples <= MAX_SAMPLES, f"That is over {MAX_SAMPLES:,} samples."
+        )
+        return [prompt for prompt in prompts for _ in range(self.num_samples)]
+
+    def load(self) -> LanguageModel:
+        return load(self.model, self.precision, self.checkpoint, self.quantize, self.mesh)
+
 
 def main(flags: list[str], program: str) -> int:
     options = parse(Flags(), flags, program.format("sample"), "Generate text with a trained model.")
-    prompts = _prompts(options)
-    model = load(
-        options.model, options.precision, options.checkpoint, options.quantize, options.mesh
-    )
-    (_print_json if options.json else _print_text)(model.complete(prompts, options))
+    prompts = options.prompts()
+    (print_json if options.json else print_text)(options.load().complete(prompts, options))
     return 0
 
 
-def _prompts(flags: Flags) -> list[str]:
-    prompts = [flags.prompt]
-    if flags.prompt_file:
-        require(not flags.prompt, "Pass either --prompt or --prompt_file, not both.")
-        lines = read_lines(Path(flags.prompt_file).expanduser(), None, cure="Save it as UTF-8.")
-        prompts = [line.removesuffix("\n") for line in lines if line.strip()]
-        require(prompts, f"There are no prompts in {flags.prompt_file}.")
-    require(flags.num_samples > 0, f"num_samples must be above 0, not {flags.num_samples}.")
-    require(
-        len(prompts) * flags.num_samples <= MAX_SAMPLES, f"That is over {MAX_SAMPLES:,} samples."
-    )
-    return [prompt for prompt in prompts for _ in range(flags.num_samples)]
-
-
-def _print_json(batches: Iterable[list[Completion]]) -> None:
+def print_json(batches: Iterable[list[Completion]]) -> None:
     for batch in batches:
         if all(completion.finish_reason for completion in batch):
             for completion in batch:
                 print(json.dumps(dataclasses.asdict(completion), ensure_ascii=False), flush=True)
 
 
-def _print_text(batches: Iterable[list[Completion]]) -> None:
+def print_text(batches: Iterable[list[Completion]], with_prompt: bool = True) -> None:
     """Stream the first unfinished sample. Those after it wait their turn."""
     row, shown, separator = 0, 0, ""
     for batch in batches:
         for completion in batch[row:]:
-            text = separator + completion.prompt + completion.text
+            text = separator + completion.prompt * with_prompt + completion.text
             print(text[shown:], end="", flush=True)
             shown = len(text)
             if not completion.finish_reason:

@@ -1,5 +1,6 @@
 """gptjax train"""
 
+import json
 import math
 import os
 import re
@@ -9,7 +10,10 @@ from pathlib import Path
 
 from gptjax import hosts
 from gptjax.cli.flags import parse_config
-from gptjax.language_model import load
+from gptjax.config import Config
+from gptjax.data import chats
+from gptjax.data.build import VALIDATION_FILE
+from gptjax.language_model import LanguageModel, load
 from gptjax.training.dry_run import dry_run
 from gptjax.training.pipeline import train
 
@@ -37,16 +41,35 @@ def main(flags: list[str], program: str) -> int:
         print(f"Saved step {outcome.step:,} in {shown}. To resume:\n  {again}", file=sys.stderr)
         return 128 + outcome.signal
 
-    if "val_bpb" in outcome.metrics:
-        loss, bits = outcome.metrics["val_loss"], outcome.metrics["val_bpb"]
-        print(
-            f"Validation loss {loss:.4f} nats per token, {bits:.4f} bits per byte "
-            f"({bits * math.log(2):.4f} nats per byte), at step {outcome.step:,}",
-            flush=True,
-        )
+    print(f"{_last_validation(outcome.metrics)}, at step {outcome.step:,}", flush=True)
+    objective = config.train.objective
+    if objective == "reward":
+        flags = ["--config=grpo", f"--grpo.reward_model={shown}", "--init=MODEL --data.path=FILE"]
+        print(f"To tune a model on its scores:\n  {program.format('train')}", *flags)
+        return 0
     if config.mesh.fsdp * config.mesh.tensor == 1 and not hosts.are_several():  # It fits a device.
-        model = load(path, config.train.precision)
-        length = min(SAMPLE_TOKENS, model.model.config.context)
-        print(f"\n{model.generate('', max_new_tokens=length, seed=config.seed)}\n")
-    print(f"For more:\n  {program.format('sample')} --model={shown}")
+        print(f"\n{_sample(load(path, config.train.precision), config)}\n")
+    command = program.format("sample") if objective == "pretrain" else "gptjax chat"
+    print(f"For more:\n  {command} --model={shown}")
     return 0
+
+
+def _last_validation(metrics: dict[str, float]) -> str:
+    if "val_bpb" not in metrics:
+        found = {name[4:]: value for name, value in metrics.items() if name.startswith("val_")}
+        return "Validation " + ", ".join(f"{name} {value:.4f}" for name, value in found.items())
+    loss, bits = metrics["val_loss"], metrics["val_bpb"]
+    return (
+        f"Validation loss {loss:.4f} nats per token, {bits:.4f} bits per byte "
+        f"({bits * math.log(2):.4f} nats per byte)"
+    )
+
+
+def _sample(lm: LanguageModel, config: Config) -> str:
+    length = min(SAMPLE_TOKENS, lm.model.config.context)
+    if config.train.objective == "pretrain":
+        return lm.generate("", max_new_tokens=length, seed=config.seed)
+    assert lm.source
+    with (lm.source.folder / VALIDATION_FILE).open("rb") as lines:
+        chat = chats.prompt(json.loads(lines.readline()))
+    return f"> {chat[-1]['content']}\n{lm.chat(chat, max_new_tokens=length, temperature=0)}"

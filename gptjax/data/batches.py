@@ -1,4 +1,4 @@
-"""Windows of a token stream, in shuffled epochs."""
+"""Shuffled epochs, of a token stream's windows or of anything else."""
 
 import functools
 
@@ -26,6 +26,16 @@ def training_windows(stream: np.ndarray, context: int, seed: int, rows: np.ndarr
 def _epoch_starts(length: int, context: int, seed: int, epoch: int) -> np.ndarray:
     random = np.random.default_rng([seed, epoch])
     return random.integers(length) + context * random.permutation(length // context)
+
+
+def shuffled(count: int, seed: int, places: np.ndarray) -> list[int]:
+    """Which of `count` things stand at these places of a run, each epoch in an order of its own."""
+    return [int(_epoch_order(count, seed, int(at) // count)[at % count]) for at in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def checked_ids(ids: np.ndarray, vocab_size: int) -> np.ndarray:

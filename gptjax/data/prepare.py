@@ -11,7 +11,8 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from gptjax.config import DataConfig, TokenizerConfig
+from gptjax import hosts
+from gptjax.config import Config, DataConfig, TokenizerConfig
 from gptjax.data import build
 from gptjax.data.build import VALIDATION_FILE
 from gptjax.data.journal import NOTES_FILE, Journal
@@ -58,6 +59,11 @@ class Tokens:
             VALIDATION_FILE: (self.folder / VALIDATION_FILE).read_bytes()
         }
 
+    def describe(self, config: Config) -> tuple[str, float]:
+        have, train = len(self.train), config.train
+        line = f"{have:,} tokens to train on, {self.val_bytes:,} bytes to validate"
+        return line, train.steps * train.batch_size * config.window / have
+
 
 def read_validation(folder: Path) -> list[str]:
     with (folder / VALIDATION_FILE).open("rb") as lines:
@@ -66,6 +72,17 @@ def read_validation(folder: Path) -> list[str]:
 
 def prepare(data: DataConfig, config: TokenizerConfig) -> Tokens:
     return Recipe(data, config).tokens()
+
+
+def prepare_shared(data: DataConfig, config: TokenizerConfig) -> Tokens:
+    """The lead prepares. Other processes find its work in a shared cache, or else do the same."""
+    if not hosts.are_several():
+        return prepare(data, config)
+    recipe = hosts.together(lambda: Recipe(data, config))
+    hosts.from_lead(lambda: recipe.tokens().fingerprint)
+    if not all(hosts.gather(recipe.is_done)):
+        log.warning("The hosts do not share GPTJAX_CACHE, so the others now prepare a copy.")
+    return hosts.together(recipe.tokens)
 
 
 class Recipe:

@@ -18,7 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from gptjax.config import DataConfig
-from gptjax.data.tables import BLOCK_CHARACTERS, RECORD_READERS, Record, dataset_records, texts
+from gptjax.data.tables import (
+    BLOCK_CHARACTERS,
+    RECORD_READERS,
+    Record,
+    Wanted,
+    dataset_records,
+    texts,
+)
 from gptjax.errors import UserError, first_line
 from gptjax.files import cache_folder, write_atomically
 from gptjax.tokenizer import END_OF_TEXT
@@ -77,7 +84,7 @@ def _separated(file: File, encoding: str | None) -> Iterator[str]:
             block, last = "", block[-1]
 
 
-def read_records(file: File, encoding: str | None, field: str) -> Iterator[Record]:
+def read_records(file: File, encoding: str | None, field: Wanted) -> Iterator[Record]:
     if _format(file) in RECORD_READERS:
         return RECORD_READERS[_format(file)](str(file), read_lines(file, encoding), field)
     return dataset_records(str(file), lambda: _parquet_rows(file))

@@ -19,7 +19,7 @@ from typing import Any
 from gptjax import hub
 from gptjax.config import DataConfig
 from gptjax.data import readers
-from gptjax.data.tables import Table, dataset_records, read_errors, texts
+from gptjax.data.tables import Table, Wanted, dataset_records, read_errors, texts
 from gptjax.errors import UserError, first_line, require
 from gptjax.files import cache_folder
 
@@ -40,8 +40,8 @@ class Source(abc.ABC):
         """Reading can start at any of them."""
 
     @abc.abstractmethod
-    def tables(self, config: DataConfig, field: str) -> Iterator[Table]:
-        """Whole records, in the formats that have them. `field` is one that they should have."""
+    def tables(self, config: DataConfig, field: Wanted) -> Iterator[Table]:
+        """Whole records, in the formats that have them."""
 
     def documents(self, config: DataConfig) -> Iterator[readers.Document]:
         return (document for part in self.parts(config) for document in part())
@@ -57,7 +57,7 @@ class Files(Source):
     def parts(self, config: DataConfig) -> list[Part]:
         return [functools.partial(readers.read_documents, file, config) for file in self.files]
 
-    def tables(self, config: DataConfig, field: str) -> Iterator[Table]:
+    def tables(self, config: DataConfig, field: Wanted) -> Iterator[Table]:
         for file in self.files:
             require(readers.is_table(file), f"{file} has no fields. Use JSON, JSONL or Parquet.")
             yield str(file), readers.read_records(file, config.encoding, field)
@@ -89,7 +89,7 @@ class HubDataset(Source):
 
         return [functools.partial(read, shard) for shard in range(dataset.num_shards)]
 
-    def tables(self, config: DataConfig, field: str) -> Iterator[Table]:
+    def tables(self, config: DataConfig, field: Wanted) -> Iterator[Table]:
         dataset = self._open(config)
         yield self.name, dataset_records(self.name, lambda: dataset)
 

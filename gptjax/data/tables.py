@@ -17,6 +17,8 @@ Record = tuple[str, Any]
 """Where a row stands, for messages, and the row."""
 Table = tuple[str, Iterator[Record]]
 """With its name."""
+Wanted = str | tuple[str, ...]
+"""The field that holds the text; or, to get whole records, fields of which each has one."""
 
 MAX_JSON_CHARACTERS = 2**30  # A .json file is parsed whole.
 BLOCK_CHARACTERS = 2**20
@@ -26,7 +28,9 @@ FIELD_SEARCH_RECORDS = 1000
 log = logging.getLogger(__name__)
 
 
-def _is_named(name: str, field: str) -> bool:
+def _is_named(name: str, field: Wanted) -> bool:
+    if isinstance(field, tuple):
+        return name.strip().casefold() in field
     return name.strip().casefold() == field.strip().casefold()
 
 
@@ -36,8 +40,10 @@ def find_field(row: dict[str, Any], field: str) -> Any:
     return next((value for key, value in row.items() if _is_named(key, field)), None)
 
 
-def _no_such_field(name: str, field: str, names: Iterable[str]) -> UserError:
+def _no_such_field(name: str, field: Wanted, names: Iterable[str]) -> UserError:
     listed = ", ".join(repr(name[:40]) for name in itertools.islice(names, 30))
+    if isinstance(field, tuple):
+        return UserError(f"{name} has none of the columns {', '.join(field)}, but: {listed}.")
     return UserError(f"{name} has no field {field!r}. Set --data.text_field to one of: {listed}.")
 
 
@@ -69,17 +75,33 @@ def _blocks(text: str, name: str, place: str) -> Iterator[bytes]:
         raise UserError(f"{name}, {place}: {half} is half of a character.") from error
 
 
-# Numbers stay as they were typed, and the NaN that pandas writes for a gap is no text.
+class _Digits(str):
+    """A number in JSON, as it was typed."""
+
+
+def with_numbers(value: Any) -> Any:
+    """A copy of a record, with JSON's numbers as numbers."""
+    if isinstance(value, dict):
+        return {key: with_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(each) for each in value]
+    return json.loads(value) if isinstance(value, _Digits) else value
+
+
+# The NaN that pandas writes for a gap is no text.
 _JSON = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+    parse_int=_Digits, parse_float=_Digits, parse_constant=lambda _: None, strict=False
 )
 _NOT_BLANK = re.compile(r"\S")
+_NEXT_ITEM = re.compile(r"[^\s,]")
 
 
-def _json_values(name: str, text: str, line: int) -> Iterator[Record]:
+def _json_values(
+    name: str, text: str, line: int, value_start: re.Pattern[str] = _NOT_BLANK
+) -> Iterator[Record]:
     """Each JSON value in `text`, which starts at `line`. Many a .json file is really JSONL."""
     start = end = 0
-    while match := _NOT_BLANK.search(text, end):
+    while match := value_start.search(text, end):
         line += text.count("\n", start, match.start())
         start = match.start()
         try:
@@ -96,7 +118,7 @@ def _json_values(name: str, text: str, line: int) -> Iterator[Record]:
         yield f"line {line}", value
 
 
-def _jsonl_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record]:
+def _jsonl_records(name: str, lines: Iterator[str], field: Wanted) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if number == 1 and line.startswith("["):  # A JSON array under the wrong name.
             yield from _json_records(name, itertools.chain([line], lines), field)
@@ -104,7 +126,7 @@ def _jsonl_records(name: str, lines: Iterator[str], field: str) -> Iterator[Reco
             yield from _json_values(name, line, number)
 
 
-def _json_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record]:
+def _json_records(name: str, lines: Iterator[str], field: Wanted) -> Iterator[Record]:
     text = io.StringIO()
     for line in lines:
         text.write(line)
@@ -112,8 +134,13 @@ def _json_records(name: str, lines: Iterator[str], field: str) -> Iterator[Recor
             raise UserError(f"{name} is over 1 GiB, too large to parse whole. Save it as .jsonl.")
     values = list(_json_values(name, text.getvalue(), 1))
     items = values[0][1] if len(values) == 1 else None
+    if isinstance(field, tuple) and isinstance(items, list):  # Read again, for each item's line.
+        before, _, inside = text.getvalue().rstrip().partition("[")
+        return _json_values(name, inside[:-1], 1 + before.count("\n"), _NEXT_ITEM)
+    if isinstance(field, tuple) and isinstance(items, dict):
+        items = None if any(_is_named(key, field) for key in items) else items
     if isinstance(items, dict):  # Perhaps {"text": [...]} or {"data": [...]}.
-        column = find_field(items, field)
+        column = find_field(items, field) if isinstance(field, str) else None
         lists = [value for value in items.values() if isinstance(value, list)]
         if column is not None:  # pandas writes a column as {"0": ..., "1": ...}.
             items = list(column.values()) if isinstance(column, dict) else column
@@ -124,7 +151,7 @@ def _json_records(name: str, lines: Iterator[str], field: str) -> Iterator[Recor
     return iter(values)
 
 
-def _csv_header(name: str, top: list[str], field: str) -> tuple[int, str, list[str]]:
+def _csv_header(name: str, top: list[str], field: Wanted) -> tuple[int, str, list[str]]:
     """The line that names the text's column, the separator under which it does, and its names."""
     candidates = [
         (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
@@ -141,7 +168,7 @@ def _csv_header(name: str, top: list[str], field: str) -> tuple[int, str, list[s
     raise _no_such_field(name, field, widest)
 
 
-def _csv_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record]:
+def _csv_records(name: str, lines: Iterator[str], field: Wanted) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     whole = collections.deque(itertools.islice(lines, HEADER_SEARCH_LINES))
     top = [line[:BLOCK_CHARACTERS] for line in whole]
@@ -152,7 +179,13 @@ def _csv_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record
         log.warning(f"{name}: took line {index + 1} as the header, and skipped what is above it.")
     columns = [i for i, cell in enumerate(names) if cell == field]
     columns = columns or [i for i, cell in enumerate(names) if _is_named(cell, field)]
-    require(len(columns) == 1, f"{name} has {len(columns)} columns named {field!r}. Rename one.")
+    if isinstance(field, str):
+        require(
+            len(columns) == 1, f"{name} has {len(columns)} columns named {field!r}. Rename one."
+        )
+    else:
+        titles = [cell.strip().casefold() for cell in names if cell.strip()]
+        require(len({*titles}) == len(titles), f"{name} has two columns of one name. Rename one.")
 
     rows = csv.reader(
         itertools.islice(itertools.chain((whole.popleft() for _ in top), lines), index + 1, None),
@@ -170,12 +203,17 @@ def _csv_records(name: str, lines: Iterator[str], field: str) -> Iterator[Record
                     f"Does the text hold a {separator!r}? {quoting}"
                 )
             text = row[columns[0]] if columns[0] < len(row) else ""
-            if separator == "\t" and _swallowed_rows(text, len(names)):
+            cells = [text] if isinstance(field, str) else row
+            if separator == "\t" and any(_swallowed_rows(cell, len(names)) for cell in cells):
                 raise csv.Error("the rows below it would become part of its text")
             if text and len(row) < len(names):
                 short.append(place)
             if row and row != names:  # Files joined end to end repeat their header.
-                yield place, text
+                is_whole = isinstance(field, tuple)
+                yield (
+                    place,
+                    dict(zip(names, row + [""] * len(names), strict=False)) if is_whole else text,
+                )
             place = f"line {index + 2 + rows.line_num}"
     except csv.Error as error:
         raise UserError(f"{name}, {place}: a quote is stray ({error}). {quoting}") from error

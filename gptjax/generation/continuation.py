@@ -18,10 +18,11 @@ class Continuation:
     """`text` is safe to show: part of a character, or of a stop string, is held back."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: str, options: Options, seed: np.ndarray
+        self, tokenizer: Tokenizer, prompt: list[int], options: Options, seed: np.ndarray
     ) -> None:
-        self.prompt, self._seed = prompt, seed
-        self.tokens = tokenizer.as_prompt(tokenizer.encode(prompt))
+        self.tokens, self._seed = [*prompt], seed
+        self.ending: list[int] = []
+        """The end token, if the model drew one."""
         self.guesser = Guesser(self.tokens)
         self.generated = 0
         self.text = ""
@@ -30,6 +31,10 @@ class Continuation:
         # The tokens before `_decoded` are accounted for. Both stand between whole characters.
         self._anchor, self._decoded = 0, len(self.tokens)
         self._held = ""
+
+    @classmethod
+    def finished(cls, tokenizer: Tokenizer) -> "Continuation":
+        return cls(tokenizer, [tokenizer.eot_id], Options(max_new_tokens=0), np.zeros(2, np.uint64))
 
     @property
     def tokens_left(self) -> int:
@@ -49,6 +54,7 @@ class Continuation:
                 return
             require(token != NO_TOKEN, NOT_FINITE)
             if token in self._tokenizer.stop_ids:
+                self.ending = [token]
                 return self._finish("stop")
             self.tokens.append(token)
             self.generated += 1

@@ -1,7 +1,10 @@
 """The host's side of generation: which program to run next, and how large a cache it needs."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,15 +13,34 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from gptjax.cache import resized
+from gptjax.cache import Cache, resized
+from gptjax.data.rows import shared_length
 from gptjax.generation.continuation import Continuation
 from gptjax.generation.sampling import Dials, Options
-from gptjax.generation.steps import CHUNK, State, decode, prefill, step
+from gptjax.generation.steps import CHUNK, State, decode, prefill, read_on, step
 from gptjax.mesh import HEADS, WHOLE, constrain
 from gptjax.model import GPT
 
 SMALLEST_BUCKET = 32
 FIRST_ROOM = 256  # Slots for new tokens at the start. A text that goes on longer gets more.
+
+# A chat uses few shapes, so that it seldom waits for the compiler between turns.
+FEWEST_CHAT_SLOTS = 512
+CHAT_READ_TOKENS = 32
+
+
+@dataclasses.dataclass
+class Memory:
+    """One row's cache, kept from one prompt to the next. What they begin with is not read again."""
+
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    cache: Cache | None = None
+    params: Any = None
+
+    def take(self) -> Cache | None:
+        """A program overwrites the cache that it is given, even if Ctrl-C then loses its result."""
+        cache, self.cache = self.cache, None
+        return cache
 
 
 class Decoder:
@@ -30,7 +52,9 @@ class Decoder:
         self._programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._compile_seconds = 0.0
 
-    def extend(self, params: Any, rows: list[Continuation], options: Options) -> Iterator[float]:
+    def extend(
+        self, params: Any, rows: list[Continuation], options: Options, memory: Memory | None = None
+    ) -> Iterator[float]:
         """Add tokens to the rows until all have ended. After each call, yield the seconds spent.
 
         A row that fills the context waits for the others. Then each goes on from its last half
@@ -40,28 +64,37 @@ class Decoder:
         if options.max_new_tokens == 0:
             yield seconds
         while not all(row.finish_reason for row in rows):
-            for _ in self._fill_context(params, rows, options, window):
+            for _ in self._fill_context(params, rows, options, window, memory):
                 seconds += self._clock() - began
                 yield seconds
                 began = self._clock()
             window = max(1, self._model.config.context // 2)
 
     def _fill_context(
-        self, params: Any, rows: list[Continuation], options: Options, window: int
+        self,
+        params: Any,
+        rows: list[Continuation],
+        options: Options,
+        window: int,
+        memory: Memory | None,
     ) -> Iterator[None]:
         context, width = self._model.config.context, options.speculate
         dials = Dials.of(options, len(rows))
         starts = [max(0, len(row.tokens) - window) for row in rows]
-        state, slots = self._start(params, rows, window), 0
+        state = self._start(params, rows, window, memory)
+        slots = _slots(state.cache) if memory else 0
         while True:
             # The last token drawn needs no slot, hence the 1.
             used = np.array([len(row.tokens) for row in rows]) - starts - 1
             left = np.minimum([row.tokens_left for row in rows], context - used)
             if not left.any():
                 return
+            if memory:
+                memory.take()
             furthest, goal = used[left > 0].max(), (used + left)[left > 0].max()
             if slots < min(furthest + max(CHUNK, width + 1), goal):
-                slots = self._bucket(min(goal, furthest + max(FIRST_ROOM, furthest)), steps=4)
+                needed = min(goal, furthest + max(FIRST_ROOM, furthest))
+                slots = self._bucket(needed, steps=1 if memory else 4)
                 state = state._replace(cache=self._call(_resized, state.cache, slots=slots))
             guesses = [
                 rows[i].guesser.guess(width) if width and n else [] for i, n in enumerate(left)
@@ -78,9 +111,14 @@ class Decoder:
             state, drawn = self._call(*call, donate="state")
             for row, most, tokens, count in zip(rows, left, *jax.device_get(drawn), strict=True):
                 row.add(tokens[: min(count, most)].tolist())
+            if memory:  # A row that has ended may have run on over the last slot.
+                memory.tokens = rows[0].tokens[starts[0] : -1][: slots - 1]
+                memory.cache, memory.params = state.cache, params
             yield
 
-    def _start(self, params: Any, rows: list[Continuation], window: int) -> State:
+    def _start(
+        self, params: Any, rows: list[Continuation], window: int, memory: Memory | None
+    ) -> State:
         texts = [row.tokens[-window:] for row in rows]
         positions = np.array([len(text) - 1 for text in texts], np.int32)
         tokens = np.zeros((len(rows), self._bucket(positions.max())), np.int32)
@@ -88,14 +126,32 @@ class Decoder:
         for i, row in enumerate(rows):
             tokens[i, : positions[i]] = texts[i][:-1]
             seen[i, row.tokens] = True
-        if positions.any():
-            cache = self._call(prefill, params, tokens)
+        if memory:
+            cache = self._recall(params, tokens[0, : positions[0]], memory)
+        elif positions.any():  # Several samples of each prompt need it read only once.
+            copies = math.gcd(*(len([*same]) for _, same in itertools.groupby(texts)))
+            cache = self._call(prefill, params, tokens[::copies], copies=copies)
         else:
             cache = self._call(GPT.empty_cache, batch=len(rows), slots=1)
         last = np.array([row.tokens[-1] for row in rows], np.int32)
         whole = self._mesh and NamedSharding(self._mesh, WHOLE)
         state = State(cache, *jax.device_put((last, positions, seen), whole))
         return jax.block_until_ready(state)  # Or its time would hide behind a compilation.
+
+    def _recall(self, params: Any, text: np.ndarray, memory: Memory) -> Cache:
+        """A cache of `text`, of which only the part that `memory` lacks is read."""
+        cache, slots = memory.take(), self._bucket(max(FEWEST_CHAT_SLOTS, len(text) + 1 + CHUNK))
+        known = shared_length(text, np.array(memory.tokens))
+        if cache is None or memory.params is not params:
+            cache, known = self._call(GPT.empty_cache, batch=1, slots=slots), 0
+        elif _slots(cache) < slots:
+            cache = self._call(_resized, cache, slots=slots)
+        width, last_slot = min(CHAT_READ_TOKENS, slots), _slots(cache) - 1
+        for start in range(known, len(text), width):
+            tokens = np.pad(text[start : start + width], (0, width))[None, :width]
+            positions = np.minimum(start + np.arange(width, dtype=np.int32), last_slot)[None]
+            cache = self._call(read_on, params, cache, tokens, positions, donate="cache")
+        return cache
 
     def _bucket(self, length: int, steps: int = 1) -> int:
         """Round up to one of `steps` sizes between a power of two and the next."""
@@ -135,6 +191,10 @@ def _settled(function: functools.partial[Any]) -> Callable[..., Any]:
 
     settled.__name__ = function.func.__name__
     return settled
+
+
+def _slots(cache: Cache) -> int:
+    return cache[0].keys.shape[2]
 
 
 def _resized(_: GPT, cache: Any, slots: int) -> Any:

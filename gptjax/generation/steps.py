@@ -28,9 +28,19 @@ class Drawn(NamedTuple):
     """How many tokens at the start of each row are part of its text."""
 
 
-def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"]) -> Cache | None:
-    """Read prompts that are padded on the right. Decoding overwrites the padding's slots."""
-    return model.bind({"params": params}).hidden(tokens, cache=model.empty_cache(*tokens.shape))[1]
+def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"], copies: int) -> Cache:
+    """Read prompts that are padded on the right, each for `copies` rows.
+
+    Decoding overwrites the padding's slots.
+    """
+    cache = read_on(model, params, model.empty_cache(*tokens.shape), tokens, None)
+    return jax.tree.map(lambda x: x.repeat(copies, axis=0), cache)
+
+
+def read_on(
+    model: GPT, params: Any, cache: Cache, tokens: Int[Array, "batch time"], positions: Array | None
+) -> Cache | None:
+    return model.bind({"params": params}).hidden(tokens, positions, cache=cache)[1]
 
 
 def step(

@@ -17,7 +17,7 @@ def is_qwen2s(tokenizer: Tokenizer) -> bool:
 def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
     files = dict(tokenizer.files)
     if "tokenizer.model" in files:
-        files = {"tokenizer.json": _from_sentencepiece(files["tokenizer.model"])}
+        files["tokenizer.json"] = _from_sentencepiece(files.pop("tokenizer.model"))
     settings = json.loads(files.get("tokenizer_config.json", b"{}")) or {"eos_token": END_OF_TEXT}
     settings |= {
         "model_max_length": context,

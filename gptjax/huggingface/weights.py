@@ -47,6 +47,7 @@ LLAMA_NAMES = {
     "lm_head": "head",
 }
 LEAF_NAMES = {"embedding": "weight", "kernel": "weight", "scale": "weight", "bias": "bias"}
+SCORE = "score.weight"
 CONSTANTS = re.compile(
     r"\.attn\.(masked_)?bias$|\.inv_freq$"
 )  # Older files store masks and angles.
@@ -60,7 +61,7 @@ class Tensor(NamedTuple):
     is_transposed: bool
 
 
-def _tensors(config: GPTConfig) -> Iterator[Tensor]:
+def tensors_of(config: GPTConfig) -> Iterator[Tensor]:
     shapes = flatten_dict(GPT(config).parameter_shapes(), sep="/")
     is_gpt2 = config.positions == "learned"
     for theirs, ours in (GPT2_NAMES if is_gpt2 else LLAMA_NAMES).items():
@@ -74,10 +75,24 @@ def _tensors(config: GPTConfig) -> Iterator[Tensor]:
                     yield Tensor(name, paths, shapes[paths[0]].shape, is_transposed)
 
 
-def read_weights(folder: Path, config: GPTConfig, place: Callable[[str, np.ndarray], Any]) -> Any:
+def read_weights(
+    folder: Path,
+    config: GPTConfig,
+    place: Callable[[str, np.ndarray], Any],
+    is_reward_model: bool = False,
+) -> Any:
     """The parameters, each passed through `place` as it is read, so that none is held twice."""
-    stored, tensors = _Stored(folder), list(_tensors(config))
+    stored, tensors = _Stored(folder), list(tensors_of(config))
     params: dict[str, Any] = {}
+    if is_reward_model:
+        require(SCORE in stored.places, f"{folder} lacks {SCORE}.")
+        score = stored.read(SCORE)
+        require(
+            score.shape == (1, config.n_embd),
+            f"{SCORE} in {folder} has shape {score.shape}, but a reward model has one output.",
+        )
+        params["score/weight"] = place("score/weight", score[0])
+        del stored.places[SCORE]
     _check_names(stored, tensors, config)
     for tensor in sorted(
         tensors, key=lambda tensor: -np.prod(tensor.shape)
@@ -97,10 +112,12 @@ def read_weights(folder: Path, config: GPTConfig, place: Callable[[str, np.ndarr
 def write_weights(folder: Path, config: GPTConfig, params: Any) -> None:
     """`config` may have biases that `params` lack. They are written as zeros."""
     arrays, tensors = flatten_dict(jax.device_get(params), sep="/"), {}
-    for tensor in _tensors(config):
+    for tensor in tensors_of(config):
         parts = [arrays.get(path, np.zeros(tensor.shape, np.float32)) for path in tensor.paths]
         array = np.concatenate(parts, axis=-1)
         tensors[tensor.name] = np.ascontiguousarray(array.T if tensor.is_transposed else array)
+    if "score/weight" in arrays:
+        tensors[SCORE] = arrays["score/weight"][None]
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 

@@ -14,13 +14,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from gptjax.mesh import AXES, BATCH_AXES, ROWS, TENSOR, WHOLE, constrain, open_size, per_device
+from gptjax.mesh import AXES
 from gptjax.products import einsum
+from gptjax.scoring.log_probs import VOCAB_MULTIPLE, over_tokens, predict
 
 # Logits held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
 CPU_CHUNK_LOGITS = 2**20
 ACCELERATOR_CHUNK_LOGITS = 2**28
-VOCAB_MULTIPLE = 128  # Tensor cores are far slower on ragged widths.
 
 
 def cross_entropy(
@@ -41,14 +41,7 @@ def cross_entropy(
         chunks = [_in_chunks(x, chunk_tokens) for x in (hidden, targets, weights)]
         return _total(dtype, unembedding, *chunks)[None]
 
-    # Devices that share rows take a stretch of each, so that none repeats another's work.
-    hidden = constrain(hidden, ROWS)
-    if spare := -targets.shape[1] % open_size(TENSOR):
-        hidden = jnp.pad(hidden, [(0, 0), (0, spare), (0, 0)])
-        targets, weights = (jnp.pad(x, [(0, 0), (0, spare)]) for x in (targets, weights))
-    tokens = PartitionSpec(BATCH_AXES, TENSOR)
-    totals = per_device(on_device, [tokens, WHOLE, tokens, tokens], PartitionSpec(AXES))
-    return totals(hidden, unembedding, targets, weights).sum()
+    return over_tokens(on_device, PartitionSpec(AXES), hidden, unembedding, targets, weights).sum()
 
 
 def _in_chunks(x: Array, most: int) -> Array:
@@ -64,17 +57,13 @@ def _total_and_gradients(
 ) -> tuple[Array, tuple[Array, Array]]:
     vocab = len(unembedding)
     table = jnp.pad(unembedding.astype(dtype), [(0, -vocab % VOCAB_MULTIPLE), (0, 0)])
-    ids = jnp.arange(len(table))
 
     def one_chunk(d_table: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         x, target, weight = chunk
-        logits = jnp.where(ids < vocab, einsum("td,vd->tv", x, table, dtype), -jnp.inf)
-        log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-        loss = log_total - jnp.take_along_axis(logits, target[:, None], axis=-1)
-        # The gradient of -log softmax is the predicted distribution less the true one.
-        d_logits = (jnp.exp(logits - log_total) - (ids == target[:, None])) * weight[:, None]
+        log_p, slope = predict(table, vocab, x, target)
+        d_logits = -slope * weight[:, None]
         d_table += einsum("tv,td->vd", d_logits, x, dtype)
-        return d_table, (jnp.sum(loss[:, 0] * weight), einsum("tv,vd->td", d_logits, table, dtype))
+        return d_table, (-jnp.sum(log_p * weight), einsum("tv,vd->td", d_logits, table, dtype))
 
     zeros = jnp.zeros(table.shape, jnp.float32)
     d_table, per_chunk = jax.lax.scan(one_chunk, zeros, (hidden, targets, weights))

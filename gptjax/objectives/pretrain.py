@@ -14,7 +14,7 @@ from gptjax.data.prepare import Tokens
 from gptjax.errors import require
 from gptjax.mesh import own_rows
 from gptjax.model import GPT
-from gptjax.objectives import Params
+from gptjax.objectives import Params, new_weights
 from gptjax.objectives.cross_entropy import cross_entropy
 from gptjax.scoring.scorer import Scorer
 
@@ -41,8 +41,7 @@ class Pretrain:
         )
 
     def init(self, key: jax.Array) -> Params:
-        # No weight depends on the kernel, which might not serve a single token.
-        return self.model.clone(kernel="plain").init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+        return new_weights(self.model, key)
 
     def frozen(self) -> None:
         return None

@@ -14,7 +14,7 @@ import orbax.checkpoint.experimental.v1 as ocp
 
 from gptjax import hosts
 from gptjax.errors import UserError, first_line, is_out_of_memory
-from gptjax.runs.directory import Run
+from gptjax.runs.directory import FROZEN, Run
 
 Parts = dict[str, Any]
 """Pytrees by name. Each can be opened without the others."""
@@ -40,7 +40,7 @@ class Saver:
         self._run = run
         self._keep_latest = keep_latest
         self._keep_for_good = keep_for_good
-        self._writing: tuple[int, Future[None]] | None = None
+        self._writing: tuple[int | str, Future[None]] | None = None
         self._watcher = ThreadPoolExecutor(1, "gptjax-save")
         self._prune()  # In case a kill came between a save and its pruning.
 
@@ -53,7 +53,7 @@ class Saver:
         with self._watcher:
             self.wait()
 
-    def save(self, step: int, parts: Parts) -> None:
+    def save(self, step: int | str, parts: Parts) -> None:
         """Returns once the arrays are copied, so the next step may overwrite them."""
         self.wait()
         hosts.from_lead(self._run.publish)
@@ -80,11 +80,12 @@ class Saver:
         if self._writing and self._writing[1].done():
             self.wait()
 
-    def _failure(self, step: int, error: Exception) -> UserError:
+    def _failure(self, step: int | str, error: Exception) -> UserError:
         self._require_ownership()  # A newer command clears away what this one was writing.
         latest = self._run.latest_step()
+        what = f"step {step:,}" if isinstance(step, int) else f"the {step} weights"
         return UserError(
-            f"Cannot save step {step:,} in {self._run.name}: {first_line(error)}\n"
+            f"Cannot save {what} in {self._run.name}: {first_line(error)}\n"
             f"Check that the disk has room. The same command then goes on from step {latest:,}."
         )
 
@@ -101,7 +102,7 @@ class Saver:
                 self._run.delete_checkpoint(step)
 
 
-def restore(run: Run, step: int, targets: Parts) -> Parts:
+def restore(run: Run, step: int | str, targets: Parts) -> Parts:
     """Open the named parts with the shardings of `targets`, wherever they were saved from."""
     path, context = run.checkpoint_path(step), ocp.Context()
     is_shared = not all(x.sharding.is_fully_addressable for x in jax.tree.leaves(targets))
@@ -126,9 +127,10 @@ def restore(run: Run, step: int, targets: Parts) -> Parts:
         damage = next((f"the numbers in {name} are not those saved." for name in changed), None)
     if damage:
         others = ", ".join(str(other) for other in run.saved_steps() if other != step)
-        raise DamagedError(
-            f"Cannot open the checkpoint {path}: {damage}\nThe run also has: {others or 'none'}."
+        cure = (
+            f"The run also has: {others or 'none'}." if step != FROZEN else "Every step needs it."
         )
+        raise DamagedError(f"Cannot open the checkpoint {path}: {damage}\n{cure}")
     return parts
 
 

@@ -11,6 +11,7 @@ import filelock
 from gptjax.errors import UserError, require
 from gptjax.files import write_atomically
 from gptjax.runs.directory import RUNS, Manifest, Run, local_runs
+from gptjax.tokenizer.formats import TEMPLATE_FILE
 
 # These do not change what is learned.
 MAY_CHANGE = (
@@ -49,7 +50,7 @@ def claim_run(wanted: Manifest, name: str, files: dict[str, bytes]) -> Iterator[
         run.remove_leftovers()  # First, since they may be what filled the disk.
         run.write_manifest(manifest)
         if not is_begun:  # Nothing was learned here yet, so nothing is lost by starting afresh.
-            for stale in ("tokenizer.json", "tokenizer.model", "metrics.jsonl"):
+            for stale in ("tokenizer.json", "tokenizer.model", TEMPLATE_FILE, "metrics.jsonl"):
                 (run.path / stale).unlink(missing_ok=True)
             for file_name, content in files.items():
                 write_atomically(run.path / file_name, content)
@@ -68,10 +69,11 @@ def differences(run: Run, saved: Manifest, wanted: Manifest) -> list[str]:
         ignored += ("train.steps",)
     keys = [key for key in new if old[key] != new[key] and not key.startswith(ignored)]
     found = [f"{key} is {old[key]} there and {new[key]} here" for key in keys]
-    if saved.objective != wanted.objective:
+    if saved.objective != wanted.objective and "train.objective" not in keys:
         found.append(f"the objective is {saved.objective} there and {wanted.objective} here")
     if not same_tokens and not any(key.startswith(MAKE_TOKENS) for key in keys):
-        found.append("the text in data.path, or its tokenizer, has changed")
+        judge = " or the reward model" if wanted.config.grpo.reward_model else ""
+        found.append(f"the text in data.path, or its tokenizer{judge}, has changed")
     return found
 
 

@@ -13,7 +13,8 @@ from gptjax.files import write_atomically
 from gptjax.runs import metrics
 from gptjax.store import Store, is_address
 
-FORMAT = 1
+FORMAT = 2
+FROZEN = "frozen"  # Among the checkpoints: the starting weights, where training goes on using them.
 RUNS = Path("runs")
 COMMIT_FILE = "commit_success.txt"  # The last that orbax writes of a checkpoint.
 
@@ -73,8 +74,8 @@ class Run:
 
     def write_manifest(self, manifest: Manifest) -> None:
         # Without what stops being true when the directory moves.
-        facts = dataclasses.asdict(manifest)
-        config = facts.pop("config")
+        facts = {name: value for name, value in vars(manifest).items() if name != "config"}
+        config = manifest.config.as_dict()
         del config["out"], config["cluster"]
         text = json.dumps({"format": FORMAT, **config, **facts}, indent=2)
         write_atomically(self.config_path, text.encode() + b"\n")
@@ -109,7 +110,7 @@ class Run:
         if points != set(manifest.extended_at):
             self.write_manifest(dataclasses.replace(manifest, extended_at=tuple(sorted(points))))
 
-    def checkpoint_path(self, step: int) -> Path:
+    def checkpoint_path(self, step: int | str) -> Path:
         return self.checkpoints_path / str(step)
 
     def saved_steps(self) -> list[int]:
@@ -134,11 +135,13 @@ class Run:
         return str(kept)
 
     def remove_leftovers(self) -> None:
-        """What a killed process was saving or deleting."""
+        """What a killed process was saving or deleting, or had frozen before saving a step."""
         for path in self._checkpoints():
             is_draft = ".orbax-checkpoint-tmp" in path.name or path.suffix == ".deleted"
             if is_draft or (path.name.isdecimal() and not self._is_whole(path)):
                 self._remove(path)
+        if not self.saved_steps() and self.checkpoint_path(FROZEN).exists():
+            self._remove(self.checkpoint_path(FROZEN))
 
     def _checkpoints(self) -> list[Path]:
         return [*self.checkpoints_path.iterdir()] if self.checkpoints_path.exists() else []

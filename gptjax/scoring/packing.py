@@ -1,17 +1,15 @@
 """Laying requests of any lengths out in a few rectangular batches, with little work wasted.
 
-Several requests share a row, and requests with the same context share its tokens:
-
-    tokens     Q  u  e  a  a  b  C  t  x  .     Que + aaa, Que + bb, Ct + xx, and padding
-    positions  0  1  2  3  4  3  0  1  2  0
-    ends       6  6  6  5  5  6  9  9  9  10    a token is seen from itself up to this slot
+Several requests share a row, and those with one context share its tokens: see `data.rows`.
 """
 
 import bisect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from gptjax.data.rows import write_row
 
 SHORTEST_ROW = 256
 ROW_MULTIPLE = 128
@@ -94,27 +92,13 @@ def _trees(requests: Sequence[Request], length: int) -> Iterator[Tree]:
 
 
 def _lay_out(rows: list[list[Tree]], width: int) -> Batch:
-    tokens, positions = np.zeros((2, len(rows), width), np.int32)
-    ends = np.tile(np.arange(1, width + 1, dtype=np.int32), (len(rows), 1))
-    sources: list[int] = []
-    targets: list[int] = []
-    owners: list[int] = []
-
-    def write(row: int, slot: int, ids: Ids, position: int, end: int) -> None:
-        span = row, slice(slot, slot + len(ids))
-        tokens[span], positions[span], ends[span] = ids, position + np.arange(len(ids)), end
-
+    tokens, positions, ends = np.zeros((3, len(rows), width), np.int32)
+    scored: list[Any] = []
     for row, trees in enumerate(rows):
-        slot = 0
-        for size, context, branches in trees:
-            write(row, slot, context, 0, slot + size)
-            slot += len(context)
-            root = row * width + slot - 1
-            for number, continuation in branches:
-                end = slot + len(continuation) - 1
-                write(row, slot, continuation[:-1], len(context), end)
-                sources += [root, *range(row * width + slot, row * width + end)]
-                targets += list(continuation)
-                owners += [number] * len(continuation)
-                slot = end
-    return Batch(tokens, positions, ends, *np.array([sources, targets, owners], np.int32))
+        requests = [(n, tree.context, answer) for tree in trees for n, answer in tree.branches]
+        # The last token is predicted, but never read.
+        texts = [np.concatenate(request[1:]).astype(np.int32)[:-1] for request in requests]
+        paths = write_row(texts, tokens[row], positions[row], ends[row])
+        for (number, context, answer), path in zip(requests, paths, strict=True):
+            scored.append([row * width + path[len(context) - 1 :], answer, [number] * len(answer)])
+    return Batch(tokens, positions, ends, *np.concatenate(scored, axis=1).astype(np.int32))

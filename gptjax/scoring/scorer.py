@@ -18,6 +18,7 @@ from gptjax.mesh import ROWS, WHOLE, batch_shards, constrain, put
 from gptjax.model import GPT
 from gptjax.products import dot_rows, slice_rows
 from gptjax.progress import Bar
+from gptjax.scoring.answers import read
 from gptjax.scoring.packing import Batch, Ids, Request, pack, sliding_windows
 
 # Tokens in a device's batch, and ids in a block of the vocabulary.
@@ -93,8 +94,7 @@ class Scorer:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _hidden(model: GPT, params: Any, tokens: Array, positions: Array, ends: Array) -> Array:
-    visible = jnp.arange(tokens.shape[1])[:, None] < ends[:, None, :]
-    return model.bind({"params": params}).hidden(tokens, positions, visible)[0]
+    return read(model.bind({"params": params}), tokens, positions, ends)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

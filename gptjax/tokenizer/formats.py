@@ -1,11 +1,13 @@
 """The tokenizer interface, the two file formats behind it, and where to find them."""
 
 import abc
+import functools
 import itertools
 import json
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sentencepiece
 
@@ -14,6 +16,14 @@ from gptjax.errors import UserError, first_line, require
 from gptjax.files import read_json
 
 END_OF_TEXT = "<|endoftext|>"
+TEMPLATE_FILE = "chat_template.jinja"
+
+
+class SpecialToken(NamedTuple):
+    id: int
+    name: str
+    takes_space_before: bool = False
+    takes_space_after: bool = False
 
 
 class Tokenizer(abc.ABC):
@@ -27,6 +37,9 @@ class Tokenizer(abc.ABC):
     prefix_ids: tuple[int, ...] = ()
     """What the model expects before any text, such as a begin-of-text token."""
     chat_template: str | None = None
+    special_tokens: tuple[SpecialToken, ...]
+    named_tokens: dict[str, str]
+    """Such as bos_token, for chat templates."""
     files: dict[str, bytes]
     """What to write into a directory for `load_tokenizer` to open, by file name."""
 
@@ -39,6 +52,10 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
+
+    def encode_inner(self, texts: list[str]) -> list[list[int]]:
+        """As after a special token. Some tokenizers put a space before the first text alone."""
+        return self.encode_batch(texts)
 
     def as_prompt(self, ids: list[int]) -> list[int]:
         """Encoded text as a model reads it. Before no text at all stands end-of-text."""
@@ -55,13 +72,17 @@ class Tokenizer(abc.ABC):
 class SentencePieceTokenizer(Tokenizer):
     """The tokenizers that gptjax trains."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, chat_template: str | None = None) -> None:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.vocab_size = self._processor.GetPieceSize()
         self.eot_id = self._processor.eos_id()
         self.stop_ids = (self.eot_id,)
         self.files = {"tokenizer.model": model}
         require(self.eot_id >= 0, "it has no end-of-text token")
+        self.special_tokens = (SpecialToken(self.eot_id, self._processor.IdToPiece(self.eot_id)),)
+        self.named_tokens, self.chat_template = {}, chat_template
+        if chat_template:
+            self.files[TEMPLATE_FILE] = chat_template.encode()
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return self._processor.Encode(texts)
@@ -102,6 +123,17 @@ class HuggingFaceTokenizer(Tokenizer):
         if ids.get("bos_token_id") == self.eot_id:  # GPT-2 leaves this to its tokenizer's class.
             settings.setdefault("bos_token", settings["eos_token"])
 
+        self.named_tokens = {
+            key: name
+            for key, name in settings.items()
+            if key.endswith("_token") and type(name) is str
+        }
+        specials = {self.eot_id: SpecialToken(self.eot_id, settings["eos_token"])} | {
+            i: SpecialToken(i, token.content, token.lstrip, token.rstrip)
+            for i, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special
+        }
+        self.special_tokens = tuple(specials.values())
         self.chat_template = settings.get("chat_template")
         if isinstance(self.chat_template, list):  # Several, by name.
             by_name = {entry["name"]: entry["template"] for entry in self.chat_template}
@@ -116,8 +148,25 @@ class HuggingFaceTokenizer(Tokenizer):
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
+    def encode_inner(self, texts: list[str]) -> list[list[int]]:
+        return [ids[1:] for ids in self.encode_batch([self._anchor + text for text in texts])]
+
+    @functools.cached_property
+    def _anchor(self) -> str:
+        """A token that no text holds, to stand where the special token would."""
+        import tokenizers
+
+        name = uuid.uuid4().hex
+        self._tokenizer.add_tokens([tokenizers.AddedToken(name, normalized=False)])
+        return name
+
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)
+
+
+def _template_in(folder: Path) -> str | None:
+    path = folder / TEMPLATE_FILE
+    return path.read_text(encoding="utf-8-sig") if path.is_file() else None
 
 
 def _merged_json(folder: Path, *names: str) -> dict[str, Any]:
@@ -136,8 +185,8 @@ def _tokenizer_settings(folder: Path) -> dict[str, Any]:
     settings = _merged_json(folder, "special_tokens_map.json", "tokenizer_config.json")
     settings |= {k: plain(v) for k, v in settings.items() if k.endswith(("_token", "_tokens"))}
     settings.pop("auto_map", None)  # Names remote code.
-    if (template := folder / "chat_template.jinja").is_file():
-        settings["chat_template"] = template.read_text(encoding="utf-8")
+    if template := _template_in(folder):
+        settings["chat_template"] = template
     return settings
 
 
@@ -151,6 +200,6 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     try:
         if file.suffix == ".json":
             return HuggingFaceTokenizer(file)
-        return SentencePieceTokenizer(file.read_bytes())
+        return SentencePieceTokenizer(file.read_bytes(), _template_in(file.parent))
     except (ValueError, RuntimeError, TypeError, KeyError) as error:
         raise UserError(f"Cannot use {file} as a tokenizer: {first_line(error)}") from error

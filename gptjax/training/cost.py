@@ -29,11 +29,14 @@ def flops_per_token(config: Config) -> int:
     attention = 2 * heads + 2 * model.kv_heads * model.head_width
     mlp = (3 if model.mlp == "gated" else 2) * model.mlp_width
     weights = model.n_embd * (model.n_layer * (attention + mlp) + model.vocab_size)
-    return 6 * weights + 12 * model.n_layer * heads * config.window
+    passes = 2 if config.lora.rank else 3  # A frozen matrix needs no gradient.
+    return 2 * passes * weights + 12 * model.n_layer * heads * config.window
 
 
 def peak_flops(config: Config, device: jax.Device, dtype: DTypeLike) -> float | None:
-    """Of one device, if it is known."""
+    """Of one device, if it is known, and if `flops_per_token` holds for the objective."""
+    if config.train.objective != "pretrain":
+        return None
     known = (peak for name, peak in PEAK_TFLOPS.items() if re.search(name, device.device_kind))
     tflops = config.log.peak_tflops or (next(known, None) if dtype == jnp.bfloat16 else None)
     return tflops and tflops * 1e12

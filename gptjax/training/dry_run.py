@@ -13,10 +13,11 @@ from gptjax.config import Config
 from gptjax.data.prepare import Recipe, Tokens
 from gptjax.data.sources import names_hub_dataset
 from gptjax.errors import LESS_MEMORY, UserError
-from gptjax.objectives.pretrain import Pretrain
+from gptjax.sharding import shaped
 from gptjax.tokenizer import load_tokenizer
 from gptjax.training.cost import flops_per_token, peak_flops
-from gptjax.training.job import Hardware, Job, MakeObjective
+from gptjax.training.job import Hardware, Job
+from gptjax.training.stages import STAGES, Data, MakeObjective
 from gptjax.training.start import starting_point
 
 LIKELY_MFU = 0.4
@@ -38,7 +39,7 @@ class Plan:
     """All of it in words."""
 
 
-def dry_run(config: Config, make_objective: MakeObjective = Pretrain) -> Plan:
+def dry_run(config: Config, make_objective: MakeObjective | None = None) -> Plan:
     """Compiles the step, and makes no run. A mesh larger than this machine gets virtual devices."""
     config, devices = _with_devices(config)
     config, base = starting_point(config)
@@ -47,12 +48,15 @@ def dry_run(config: Config, make_objective: MakeObjective = Pretrain) -> Plan:
     with jax.set_mesh(hardware.layout.mesh):
         job = Job(config, base, hardware, tokens or _stand_in(config), make_objective)
         log.info("Compiling the step")
-        memory: Any = job.lower(jax.eval_shape(job.objective.frozen)).compile().memory_analysis()
+        frozen = job.objective.start_shapes, jax.eval_shape(job.objective.inner.frozen)
+        memory: Any = job.lower(frozen).compile().memory_analysis()
 
     config, lines = job.config, job.describe(tokens)
     state = sum(
         x.dtype.itemsize * int(np.prod(x.sharding.shard_shape(x.shape)))
-        for x in jax.tree.leaves(job.shapes)
+        for x in jax.tree.leaves(
+            (job.shapes, shaped(job.objective.start_shapes, hardware.layout.mesh))
+        )
     )
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = held + memory.temp_size_in_bytes
@@ -61,8 +65,8 @@ def dry_run(config: Config, make_objective: MakeObjective = Pretrain) -> Plan:
     epochs = "" if tokens else "; the epochs are known once `gptjax prepare` has run"
     if not tokens and (budget := config.data.max_tokens):
         epochs = f", {count / budget:.2f} epochs of data.max_tokens"
-    lines.append(f"Tokens: {count:,}{epochs}")
-    lines.append(f"FLOPs: {flops:.3g}, or {flops / count:.3g} a token")
+    if config.train.objective == "pretrain":
+        lines += f"Tokens: {count:,}{epochs}", f"FLOPs: {flops:.3g}, or {flops / count:.3g} a token"
     if peak := peak_flops(config, devices[0], hardware.dtype):
         hours = flops / (LIKELY_MFU * peak * hardware.layout.mesh.size) / 3600
         lines[-1] += f"; {hours:,.1f} hours at an MFU of {LIKELY_MFU:.0%}"
@@ -96,9 +100,11 @@ def _with_devices(config: Config) -> tuple[Config, list[jax.Device]]:
     return dataclasses.replace(config, train=train), devices
 
 
-def _tokens_at_hand(config: Config) -> Tokens | None:
+def _tokens_at_hand(config: Config) -> Data | None:
     """Local text is prepared, as training would. A Hub dataset is not fetched just for a plan."""
     path = config.data.path
+    if config.train.objective != "pretrain":
+        return STAGES[config.train.objective].prepare(config)
     if not config.tokenizer.reused or (path and not names_hub_dataset(path)):
         return Recipe(config.data, config.tokenizer).tokens()
     with contextlib.suppress(UserError):

@@ -1,14 +1,15 @@
 """Getting the next steps' inputs onto the devices while the present ones run."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from gptjax.config import Config
-from gptjax.objectives import Objective
+from gptjax.objectives import Batch, Params
 from gptjax.training.layout import Layout
 from gptjax.training.optimizer import learning_rate
 from gptjax.training.step import Inputs
@@ -28,22 +29,36 @@ def steps_per_call(config: Config, parameters: int, layout: Layout) -> int:
     return 1 if layout.is_accelerated else several
 
 
+Present = Callable[[], tuple[Params, Params]]
+"""Gives the parameters as they are now, and the frozen arrays."""
+
+
+class Call(NamedTuple):
+    steps: range
+    inputs: Inputs
+    updates: int
+    tokens: int
+    metrics: dict[str, float]
+
+
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    objective: Objective
+    objective: Any
     config: Config
     layout: Layout
     stack_size: int
     schedule_start: int
     """The step at which the learning rate last began to warm up."""
 
-    def calls(self, start: int) -> Iterator[tuple[range, Inputs]]:
-        """The steps of each call from `start` on, with their inputs, fetched one call ahead."""
+    def calls(self, start: int, present: Present) -> Iterator[Call]:
+        """From the step `start` on. Each call's inputs are fetched during the one before."""
+        per_step = self.config.train.batch_size * self.config.window
         with ThreadPoolExecutor(1, "gptjax-feed") as pool:
             steps = self.steps_from(start)
             ahead = None
             while steps:
-                current = steps, ahead.result() if ahead else self.inputs(steps)
+                inputs = ahead.result() if ahead else self.inputs(steps)
+                current = Call(steps, inputs, len(steps), len(steps) * per_step, {})
                 if steps := self.steps_from(steps.stop):
                     ahead = pool.submit(self.inputs, steps)
                 yield current
@@ -57,12 +72,31 @@ class Feed:
 
     def inputs(self, steps: range) -> Inputs:
         with jax.set_mesh(self.layout.mesh):  # It holds for one thread, and tells whose rows.
-            stack = [self._of_step(step) for step in steps]
+            return self._placed([self._of_step(step, self.objective.batch(step)) for step in steps])
+
+    def _placed(self, stack: list[Inputs]) -> Inputs:
         stack += stack[-1:] * (self.stack_size - len(stack))  # One shape, so one compilation.
         return self.layout.place_steps(jax.tree.map(lambda *xs: np.stack(xs), *stack))
 
-    def _of_step(self, step: int) -> Inputs:
+    def _of_step(self, step: int, batch: Batch) -> Inputs:
         start, end = self.schedule_start, self.config.train.steps
         rate = learning_rate(self.config.optim, step - start, end - start)
-        micro_batches = self.layout.split(self.objective.batch(step))
-        return Inputs(micro_batches, np.float32(rate), np.int32(step))  # type: ignore[arg-type]
+        micro_batches, filled = self._divided(batch)
+        return Inputs(micro_batches, np.float32(rate), np.int32(step), filled)  # type: ignore[arg-type]
+
+    def _divided(self, batch: Batch) -> tuple[Batch, Any]:
+        return self.layout.split(batch), None
+
+
+class ExploringFeed(Feed):
+    """For an objective that `Explores`. A call is one step: all the updates on one batch."""
+
+    def calls(self, start: int, present: Present) -> Iterator[Call]:
+        for step in range(start, self.config.train.steps):
+            batch, tokens, metrics = self.objective.explore(step, *present(), self.layout.mesh)
+            inputs = self._placed([self._of_step(step, batch)])
+            yield Call(range(step, step + 1), inputs, self.stack_size, tokens, metrics)
+
+    def _divided(self, batch: Batch) -> tuple[Batch, Any]:
+        micro_batches, filled = self.layout.deal(batch)
+        return micro_batches, np.int32(filled)

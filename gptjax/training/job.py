@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,23 +11,23 @@ import numpy as np
 
 from gptjax.attention import Kernel, best_kernel, usable_kernel
 from gptjax.config import Config
-from gptjax.data.prepare import Tokens
 from gptjax.depth import Depth
 from gptjax.errors import require
 from gptjax.mesh import AXES
 from gptjax.model import GPT, GPTConfig
-from gptjax.objectives import Objective
+from gptjax.objectives import Explores
 from gptjax.precision import compute_dtype
 from gptjax.saved_model import SavedModel
 from gptjax.sharding import shaped, shardings
-from gptjax.training.feed import Feed, steps_per_call
+from gptjax.training.feed import ExploringFeed, Feed, steps_per_call
+from gptjax.training.frozen_start import FrozenStart
 from gptjax.training.layout import Layout
 from gptjax.training.optimizer import make_optimizer
+from gptjax.training.stages import STAGES, Data, MakeObjective
 from gptjax.training.step import State, Stepper
 
 MOST_UNROLLED_LAYERS = 48  # Up to here, the loop costs more in speed and memory than it saves.
 
-MakeObjective = Callable[[GPT, Tokens, Config], Objective]
 log = logging.getLogger(__name__)
 
 
@@ -44,7 +44,10 @@ class Hardware:
         layout = Layout.of(config, devices)
         device, mesh = layout.device, layout.mesh
         dtype = np.dtype(compute_dtype(config.train.precision, device, training=True))
-        shape = config.window, config.model.head_width, 2 * config.train.mask_documents
+        segment_axes = (
+            2 * config.train.mask_documents if config.train.objective == "pretrain" else 3
+        )
+        shape = config.window, config.model.head_width, segment_axes
         kernel = usable_kernel(best_kernel(device), dtype, *shape)
         grid = " x ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES if mesh.shape[axis] > 1)
         processes = f" in {jax.process_count()} processes" if mesh.is_multi_process else ""
@@ -63,15 +66,18 @@ class Job:
         config: Config,
         base: SavedModel | None,
         hardware: Hardware,
-        tokens: Tokens,
-        make_objective: MakeObjective,
+        data: Data,
+        make_objective: MakeObjective | None = None,
     ) -> None:
-        self.config = config if base else _with_vocabulary(config, tokens.tokenizer.vocab_size)
+        self.config = config if base else _with_vocabulary(config, data.tokenizer.vocab_size)
         self.base, self.layout, self.dtype = base, hardware.layout, hardware.dtype
         train, layers = config.train, config.model.n_layer
         scan = layers > MOST_UNROLLED_LAYERS if train.scan_layers is None else train.scan_layers
         model = GPT(self.config.model, hardware.dtype, hardware.kernel, Depth(train.remat, scan))
-        self.objective = make_objective(model, tokens, self.config)
+        make_objective = make_objective or STAGES[train.objective].make_objective
+        objective = make_objective(model, data, self.config)
+        shapes = model.parameter_shapes() if base else None
+        self.objective = FrozenStart(objective, config.lora, shapes)
         self.stepper = Stepper(self.objective, make_optimizer(config.optim), config.seed)
 
     @functools.cached_property
@@ -81,16 +87,23 @@ class Job:
 
     @property
     def parameters(self) -> int:
-        return sum(x.size for x in jax.tree.leaves(self.shapes.params))
+        """The model's, whether or not they are trained."""
+        return _count(self.objective.model_shapes if self.config.lora.rank else self.shapes.params)
 
     def feed(self, schedule_start: int = 0) -> Feed:
+        if isinstance(inner := self.objective.inner, Explores):
+            return ExploringFeed(
+                self.objective, self.config, self.layout, inner.updates, schedule_start
+            )
         stack_size = steps_per_call(self.config, self.parameters, self.layout)
         return Feed(self.objective, self.config, self.layout, stack_size, schedule_start)
 
-    def init(self, params: Any) -> State:
-        """Each device makes only its own part."""
+    def init(self, start: Any) -> State:
+        """From those parts of `start` that are trained. Each device makes only its own share."""
+        given = start and {name: x for name, x in start.items() if name in self.shapes.params}
         places = shardings(self.shapes, self.layout.mesh)
-        return jax.jit(self.stepper.init, donate_argnums=0, out_shardings=places)(params)
+        donated = () if self.objective.start_shapes else 0
+        return jax.jit(self.stepper.init, donate_argnums=donated, out_shardings=places)(given)
 
     def lower(self, frozen: Any) -> jax.stages.Lowered:
         """`Stepper.steps`. Of `frozen`, only the shapes are used."""
@@ -100,8 +113,7 @@ class Job:
             self.shapes, shaped(frozen, mesh), feed.inputs(range(1)), np.int32(1)
         )
 
-    def describe(self, tokens: Tokens | None) -> list[str]:
-        """Without `tokens`, nothing is said of the data."""
+    def describe(self, data: Data | None) -> list[str]:
         config, micro_batches = self.config, self.layout.micro_batches
         model, train = config.model, config.train
         parts = f" in {micro_batches} micro-batches" if micro_batches > 1 else ""
@@ -110,13 +122,18 @@ class Job:
             f"{model.n_embd}, vocabulary {model.vocab_size:,}",
             f"Plan: {train.steps:,} steps of {train.batch_size} x {config.window} tokens{parts}",
         ]
-        if tokens:
-            have = len(tokens.train)
-            lines[1] += f", {train.steps * train.batch_size * config.window / have:.2f} epochs"
-            lines.insert(
-                1, f"Data: {have:,} tokens to train on, {tokens.val_bytes:,} bytes to validate"
-            )
+        if config.lora.rank:
+            lines[0] += f"; LoRA trains {_count(self.shapes.params):,}"
+        if isinstance(self.objective.inner, Explores):
+            lines[1] = f"Plan: {train.steps:,} steps of {train.batch_size} answers"
+        if data:
+            summary, epochs = data.describe(config)
+            lines[1:] = f"Data: {summary}", f"{lines[1]}, {epochs:.2f} epochs"
         return lines
+
+
+def _count(tree: Any) -> int:
+    return sum(x.size for x in jax.tree.leaves(tree))
 
 
 def _with_vocabulary(config: Config, size: int) -> Config:

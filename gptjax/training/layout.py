@@ -72,6 +72,16 @@ class Layout:
 
         return jax.tree.map(split, batch)
 
+    def deal(self, batch: Batch) -> tuple[Batch, int]:
+        """Like `split`, for any number of rows. They fill the fewest micro-batches: how many?"""
+        size, count = batch_shards(self.mesh) * self.rows, len(jax.tree.leaves(batch)[0])
+
+        def deal(x: np.ndarray) -> np.ndarray:
+            x = np.pad(x, [(0, self.micro_batches * size - count)] + [(0, 0)] * (x.ndim - 1))
+            return x.reshape(self.micro_batches, size, *x.shape[1:])[:, own_rows(size, self.mesh)]
+
+        return jax.tree.map(deal, batch), -(-count // size)
+
     def place_steps(self, stack: Inputs) -> Inputs:
         by_row = NamedSharding(self.mesh, PartitionSpec(None, None, BATCH_AXES))
         rows = batch_shards(self.mesh) * self.rows
@@ -80,7 +90,5 @@ class Layout:
             shape = (*x.shape[:2], rows, *x.shape[3:])
             return jax.make_array_from_process_local_data(by_row, x, shape)
 
-        micro_batches, *scalars = stack
-        return Inputs(
-            jax.tree.map(place, micro_batches), *(put(x, self.replicated) for x in scalars)
-        )
+        scalars = jax.tree.map(lambda x: put(x, self.replicated), stack[1:])
+        return Inputs(jax.tree.map(place, stack.micro_batches), *scalars)

@@ -13,9 +13,10 @@ from gptjax import hosts
 from gptjax.mesh import put
 from gptjax.objectives import Params
 from gptjax.progress import Bar
-from gptjax.runs.checkpoints import Parts, Saver, restore_latest
-from gptjax.runs.directory import Run
-from gptjax.sharding import sharding_of, shardings
+from gptjax.runs.checkpoints import Parts, Saver, restore, restore_latest
+from gptjax.runs.directory import FROZEN, Run
+from gptjax.sharding import shaped, shardings
+from gptjax.training.feed import Call
 from gptjax.training.job import Job
 from gptjax.training.monitor import Monitor
 from gptjax.training.signals import StopRequest
@@ -31,15 +32,13 @@ def fit(job: Job, run: Run) -> int | None:
     Returns the signal that cut training short, if one did.
     """
     objective, train, mesh = job.objective, job.config.train, job.layout.mesh
-    frozen = objective.frozen()
-    frozen = jax.tree.map(put, frozen, shardings(frozen, mesh))
-    start, state, take_steps = _get_ready(job, run, frozen)
+    start, state, frozen, take_steps = _get_ready(job, run)
     extended_at, best = hosts.from_lead(lambda: _history(run, start))
     feed = job.feed(schedule_start=max(extended_at, default=0))
 
     # The host reads each result two calls late, so an accelerator always has work in hand.
     lag = 2 if job.layout.is_accelerated else 0
-    running: collections.deque[tuple[int, Stats, Any]] = collections.deque()
+    running: collections.deque[tuple[Call, Stats, Any]] = collections.deque()
     with (
         hosts.together(lambda: Trackers(job.config, run, start)) as trackers,
         StopRequest(mesh) as stop,
@@ -47,19 +46,21 @@ def fit(job: Job, run: Run) -> int | None:
         Bar(train.steps, start, visible=hosts.is_lead() and start < train.steps) as bar,
     ):
         monitor, stopping = Monitor(job, run, start, int(state.skipped), bar, trackers), 0
+        if objective.start_shapes and start == 0:
+            saver.save(FROZEN, {"params": frozen[0]})
         if job.base and start == 0:  # To show whether training improves on it.
             monitor.write(0, objective.validate(state.params, frozen, mesh))
             monitor.restart_clock()
-        for steps, inputs in feed.calls(start):
-            trackers.before(steps, state)
-            state, stats = take_steps(state, frozen, inputs, np.int32(len(steps)))
-            step, is_last = steps.stop, steps.stop == train.steps
+        for call in feed.calls(start, lambda: (state.params, frozen)):  # noqa: B023
+            trackers.before(call.steps, state)
+            state, stats = take_steps(state, frozen, call.inputs, np.int32(call.updates))
+            step, is_last = call.steps.stop, call.steps.stop == train.steps
             is_validated = is_last or step % train.eval_every == 0
             is_saved = is_last or step % train.save_every == 0
-            running.append((step, stats, stop.ask()))
+            running.append((call, stats, stop.ask()))
             while len(running) > lag or (running and (is_validated or is_saved or stopping)):
-                done, stats, answer = running.popleft()
-                metrics = monitor.finished(done, stats)
+                oldest, stats, answer = running.popleft()
+                done, metrics = oldest.steps.stop, monitor.finished(oldest, stats)
                 if done == step and is_validated:
                     metrics |= objective.validate(state.params, frozen, mesh)
                     is_saved |= metrics["val_loss"] < best
@@ -76,29 +77,28 @@ def fit(job: Job, run: Run) -> int | None:
     return None
 
 
-def _get_ready(job: Job, run: Run, frozen: Params) -> tuple[int, State, Any]:
-    """The step to start from, its state, and the program, which compiles in the meantime."""
+def _get_ready(job: Job, run: Run) -> tuple[int, State, Params, Any]:
+    """The step to start from, its arrays, and the program, which compiles in the meantime."""
+    mesh, (kept, own) = job.layout.mesh, job.objective.frozen()
+    frozen = kept, jax.tree.map(put, own, shardings(own, mesh))
     saved, last = hosts.from_lead(run.saved_steps), job.config.train.steps
     with ThreadPoolExecutor(1, "gptjax-compile") as pool:
         compiling = None if last in saved else pool.submit(job.lower(frozen).compile)
         if saved:  # Even a finished run is opened, since its last checkpoint may be damaged.
             start, parts = restore_latest(run, saved, _to_parts(job.shapes))
             state = State(parts["params"], **parts["training"])
+            # The run's own copy: the model that it started from may have been trained further.
+            weights = kept and restore(run, FROZEN, {"params": shaped(kept, mesh)})["params"]
         else:
-            start, state = 0, job.init(_base_weights(job))
+            weights = job.base and job.base.sharded_params(mesh)
+            start, state = 0, job.init(weights)
+    frozen = kept and {name: weights[name] for name in kept}, frozen[1]
     if start == last:
         log.info("This run is finished. A larger --train.steps extends it.")
-        return start, state, None
+        return start, state, frozen, None
     if start:
         log.info(f"Resuming from step {start:,}.")
-    return start, state, compiling.result() if compiling else job.lower(frozen).compile()
-
-
-def _base_weights(job: Job) -> Params:
-    mesh = job.layout.mesh
-    return job.base and job.base.params(
-        lambda path, x: put(x.astype("f4"), sharding_of(path, x.shape, mesh)), mesh
-    )
+    return start, state, frozen, compiling.result() if compiling else job.lower(frozen).compile()
 
 
 def _history(run: Run, start: int) -> tuple[tuple[int, ...], float]:

@@ -11,6 +11,7 @@ from gptjax.errors import UserError
 from gptjax.progress import Bar, clock
 from gptjax.runs.directory import Run
 from gptjax.training.cost import flops_per_token, peak_flops
+from gptjax.training.feed import Call
 from gptjax.training.job import Job
 from gptjax.training.step import Stats
 from gptjax.training.trackers import Trackers
@@ -30,31 +31,35 @@ class Monitor:
         self._logged_step = start
         self._clock = time.perf_counter()
         self._seconds = 0.0  # Spent on steps since the last logged one.
+        self._tokens = 0
         self._bar, self._trackers = bar, trackers
 
-    def finished(self, step: int, stats: Stats) -> dict[str, float]:
-        """Wait for the steps up to `step`, and return what is to be logged of them."""
-        stats = jax.device_get(stats)
+    def finished(self, call: Call, stats: Stats) -> dict[str, float]:
+        """Wait for a call's steps, and return what is to be logged of them."""
+        step, stats = call.steps.stop, jax.device_get(stats)
+        self._tokens += call.tokens
         self._seconds += time.perf_counter() - self._clock
         self.restart_clock()
         self._check_finite(step, stats)
 
         train = self._config.train
         steps_per_s = (step - self._logged_step) / self._seconds
-        tokens_per_s = steps_per_s * train.batch_size * self._config.window
+        tokens_per_s = self._tokens / self._seconds
         left = clock((train.steps - step) / steps_per_s)
         mfu = tokens_per_s / self._most_tokens_per_s if self._most_tokens_per_s else None
         speed = f"{tokens_per_s:,.0f} tokens/s" + (f"  MFU {mfu:.1%}" if mfu else "")
-        status = f"loss {stats.loss:.3f}  {speed}  {left} left"
+        figures = "".join(f"{name} {value:.3f}  " for name, value in call.metrics.items())
+        status = f"loss {stats.loss:.3f}  {figures}{speed}  {left} left"
         self._bar.show(step, status)
         if step % train.log_every and step != train.steps:
             return {}
         if not self._bar.is_drawn:
             log.info(f"step {step}/{train.steps}  {status}")
-        self._logged_step, self._seconds = step, 0.0
+        self._logged_step, self._seconds, self._tokens = step, 0.0, 0
         return {
             "loss": float(stats.loss),
             "grad_norm": float(stats.grad_norm),
+            **call.metrics,
             "tokens_per_s": round(tokens_per_s, 1),
         } | ({"mfu": mfu} if mfu else {})
 

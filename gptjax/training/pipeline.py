@@ -1,4 +1,4 @@
-"""From a config to a trained run: processes, devices, tokens, directory, and then the loop."""
+"""From a config to a trained run: processes, devices, data, directory, and then the loop."""
 
 import contextlib
 import dataclasses
@@ -12,15 +12,14 @@ import jax
 from gptjax import hosts
 from gptjax.compiling import keep_compiled_programs
 from gptjax.config import Config
-from gptjax.data.prepare import Recipe, Tokens, prepare
 from gptjax.errors import require
-from gptjax.objectives.pretrain import Pretrain
 from gptjax.precision import product_precision
 from gptjax.runs.claim import claim_run
 from gptjax.runs.directory import Manifest, Run
-from gptjax.training.job import Hardware, Job, MakeObjective
+from gptjax.training.job import Hardware, Job
 from gptjax.training.loop import fit
-from gptjax.training.start import starting_point
+from gptjax.training.stages import STAGES, Data, MakeObjective
+from gptjax.training.start import first_lesson, starting_point
 from gptjax.training.trackers import require_installed
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,9 @@ class Outcome:
     """The signal that stopped training early, if one did."""
 
 
-def train(config: Config, name: str = "run", make_objective: MakeObjective = Pretrain) -> Outcome:
+def train(
+    config: Config, name: str = "run", make_objective: MakeObjective | None = None
+) -> Outcome:
     """Start, resume or extend a run. Without `config.out`, a new one is called runs/`name`."""
     require_installed(config.log)
     hosts.join(*dataclasses.astuple(config.cluster))
@@ -46,21 +47,30 @@ def train(config: Config, name: str = "run", make_objective: MakeObjective = Pre
     if not (hosts.are_several() and jax.default_backend() == "gpu"):
         keep_compiled_programs()
     _require_same_settings(config)
+    if lesson := first_lesson(config):
+        log.info("First, a small model to start from. It learns only the form of an answer.")
+        if (outcome := train(lesson)).signal:
+            return outcome
+        config = dataclasses.replace(config, init=lesson.out)
     config, base = hosts.together(lambda: starting_point(config))
     hardware = Hardware.of(config, jax.devices())
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
         log.warning('JAX is not using an NVIDIA GPU. If there is one: pip install "jax[cuda13]"')
 
-    tokens = _shared_tokens(config)
-    job = Job(config, base, hardware, tokens, make_objective)
-    manifest = Manifest(job.config, tokens.fingerprint, type(job.objective).__name__)
+    data = STAGES[config.train.objective].prepare(config)
+    require(
+        len(set(hosts.gather(data.fingerprint))) == 1,
+        f"The text in {config.data.path} is not the same on all the hosts.",
+    )
+    job = Job(config, base, hardware, data, make_objective)
+    manifest = Manifest(job.config, data.fingerprint, type(job.objective.inner).__name__)
     with (
-        _shared_run(manifest, name, tokens) as run,
+        _shared_run(manifest, name, data) as run,
         jax.set_mesh(hardware.layout.mesh),
         # The model asks for true float32 products itself, but Muon does not.
         jax.default_matmul_precision(product_precision(hardware.dtype)),
     ):
-        for line in [*job.describe(tokens), f"Run: {run.name}"]:
+        for line in [*job.describe(data), f"Run: {run.name}"]:
             log.info(line)
         signal = fit(job, run)
         hosts.from_lead(run.publish)
@@ -81,27 +91,11 @@ def _require_same_settings(config: Config) -> None:
             )
 
 
-def _shared_tokens(config: Config) -> Tokens:
-    """The lead prepares. The others find its work in a shared cache, or else do the same."""
-    if not hosts.are_several():
-        return prepare(config.data, config.tokenizer)
-    recipe = hosts.together(lambda: Recipe(config.data, config.tokenizer))
-    hosts.from_lead(lambda: recipe.tokens().fingerprint)
-    if not all(hosts.gather(recipe.is_done)):
-        log.warning("The hosts do not share GPTJAX_CACHE, so the others now prepare a copy.")
-    tokens = hosts.together(recipe.tokens)
-    require(
-        len(set(hosts.gather(tokens.fingerprint))) == 1,
-        f"The text in {config.data.path} is not the same on all the hosts.",
-    )
-    return tokens
-
-
 @contextlib.contextmanager
-def _shared_run(manifest: Manifest, name: str, tokens: Tokens) -> Iterator[Run]:
+def _shared_run(manifest: Manifest, name: str, data: Data) -> Iterator[Run]:
     """The lead claims the directory, and the others use the one that it found."""
     with contextlib.ExitStack() as stack:
-        claim = claim_run(manifest, name, tokens.run_files())
+        claim = claim_run(manifest, name, data.run_files())
         claimed = hosts.together(lambda: stack.enter_context(claim) if hosts.is_lead() else None)
         place = hosts.gather(claimed and claimed.name)[0]
         run = hosts.together(lambda: claimed or Run.at(str(place)))

@@ -1,9 +1,15 @@
-"""What `--init` changes in a config."""
+"""The model that training starts from, and what it changes in a config."""
 
 import dataclasses
+import hashlib
 import logging
 
-from gptjax.config import Config, TokenizerConfig
+from gptjax import __version__
+from gptjax.config import Config, DataConfig, OptimConfig, TokenizerConfig, TrainConfig
+from gptjax.data import largest
+from gptjax.errors import require
+from gptjax.files import cache_folder
+from gptjax.model import GPTConfig
 from gptjax.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
@@ -14,13 +20,26 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
 
     Of `config.model` only the dropout remains, and the context as the length of the sequences.
     """
+    objective = config.train.objective
+    if objective == "grpo" and not (
+        config.data.path or config.grpo.reward or config.grpo.reward_model
+    ):
+        grpo = dataclasses.replace(config.grpo, reward=largest.names_the_largest)
+        config = dataclasses.replace(config, grpo=grpo)
     if not config.init:
+        require(not config.lora.rank, "LoRA adapts a trained model. Name one with --init=MODEL.")
+        has_tokenizer = config.tokenizer.kind or config.tokenizer.path
+        require(
+            objective == "pretrain" or (objective == "sft" and has_tokenizer),
+            f"The objective {objective} tunes a trained model. Name one with --init=MODEL.",
+        )
         return config, None
     base = SavedModel.find(config.init)
     log.info(f"The architecture and the tokenizer are those of {config.init}.")
-    if not base.run and config.optim.lr > 1e-3:
+    if not base.run and config.optim.lr > (1e-2 if config.lora.rank else 1e-3):
         log.warning(
-            f"optim.lr={config.optim.lr} is high for a trained model. Try --config=finetune."
+            f"optim.lr={config.optim.lr} is high for a trained model. Try --config="
+            f"{'finetune' if objective == 'pretrain' else objective}, with its own rate."
         )
     window = min(config.window, base.config.context)
     if window < config.window:
@@ -32,3 +51,34 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
         model=dataclasses.replace(base.config, dropout=config.model.dropout),
         train=dataclasses.replace(config.train, window=window),
     ), base
+
+
+def first_lesson(config: Config) -> Config | None:
+    """For GRPO with neither model nor data: a run in the cache that makes a model to start from.
+
+    It learns to answer the built-in task with one of the four numbers, but not with which.
+    """
+    if config.train.objective != "grpo" or config.init or config.data.path:
+        return None
+    lesson = Config(
+        seed=config.seed,
+        data=DataConfig(val_fraction=config.data.val_fraction, val_bytes=10_000),
+        tokenizer=TokenizerConfig(kind="char"),
+        model=GPTConfig(
+            context=128,
+            n_layer=2,
+            n_head=4,
+            n_embd=64,
+            n_hidden=192,
+            norm="rms",
+            positions="rotary",
+            mlp="gated",
+            bias=False,
+            qk_norm=True,
+        ),
+        train=TrainConfig(400, 16, log_every=100, eval_every=400, save_every=400, objective="sft"),
+        optim=OptimConfig(kind="muon", lr=0.006, schedule="linear", final_lr_ratio=0.0),
+    )
+    name = hashlib.sha256(repr((__version__, lesson.flat())).encode()).hexdigest()[:24]
+    out = str(cache_folder("lessons") / name)
+    return dataclasses.replace(lesson, out=out, cluster=config.cluster, mesh=config.mesh)

@@ -1,6 +1,6 @@
 """What the devices run: gradients over micro-batches, then one update."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ class Inputs(NamedTuple):
     """Arrays of shape (micro-batch, row, ...)."""
     learning_rate: Array
     number: Array
+    filled: Array | None = None
+    """How many of the micro-batches hold anything. None: all."""
 
 
 class Stats(NamedTuple):
@@ -48,53 +50,65 @@ class Stepper(NamedTuple):
     def key(self, purpose: int) -> Array:
         return jax.random.fold_in(jax.random.key(self.seed), purpose)
 
-    def init(self, params: Params = None) -> State:
-        params = self.objective.init(self.key(0)) if params is None else params
+    def init(self, given: Params = None) -> State:
+        """`given` holds some of the top-level parts of the parameters, or all."""
+        params = self.objective.init(self.key(0))
+        params = params | given if given else params
         zero = jnp.zeros((), jnp.int32)
         return State(params, self.optimizer.init(params), zero, zero)
 
     def mean_loss_and_gradient(
-        self, params: Params, frozen: Params, micro_batches: Batch, key: Array
+        self,
+        params: Params,
+        frozen: Params,
+        micro_batches: Batch,
+        key: Array,
+        filled: Array | None = None,
     ) -> tuple[Array, Params]:
         """Sums first and divides once, so it does not matter how the rows were split."""
         is_accumulated = len(jax.tree.leaves(micro_batches)[0]) > 1
         # Only for whole copies: XLA can abort on a shard_map that leaves some axes to it.
         has_copies = open_size(DATA) > 1 and open_size(FSDP) * open_size(TENSOR) == 1
         add_up = self._sums_per_replica if is_accumulated and has_copies else self._sums
-        (total, count), gradient = add_up(params, frozen, micro_batches, key)
+        (total, count), gradient = add_up(params, frozen, micro_batches, key, filled)
         return optax.tree.scale(1 / jnp.where(count > 0, count, 1), (total, gradient))
 
-    def _sums(self, params: Params, frozen: Params, micro_batches: Batch, key: Array) -> Sums:
+    def _sums(
+        self, params: Params, frozen: Params, micro_batches: Batch, key: Array, filled: Array | None
+    ) -> Sums:
         differentiate = jax.value_and_grad(self.objective.loss, has_aux=True)
 
-        def add(sums: Sums, micro: tuple[Batch, Array]) -> tuple[Sums, None]:
+        def add(i: Array, sums: Sums) -> Sums:
+            micro = jax.tree.map(lambda x: x[i], (micro_batches, keys))
             losses, gradient = optax.tree.add(sums, differentiate(params, frozen, *micro))
-            return (losses, at_rest(gradient)), None
+            return losses, at_rest(gradient)
 
         keys = jax.random.split(key, len(jax.tree.leaves(micro_batches)[0]))
         zeros = (jnp.zeros(()), jnp.zeros(())), at_rest(optax.tree.zeros_like(params))
-        return jax.lax.scan(add, zeros, (micro_batches, keys))[0]
+        return jax.lax.fori_loop(0, len(keys) if filled is None else filled, add, zeros)
 
     def _sums_per_replica(
-        self, params: Params, frozen: Params, micro_batches: Batch, key: Array
+        self, params: Params, frozen: Params, micro_batches: Batch, key: Array, filled: Array | None
     ) -> Sums:
         """Copies of the model exchange their gradients once, not after every micro-batch."""
 
-        def on_replica(params: Params, frozen: Params, rows: Batch, key: Array) -> Sums:
+        def on_replica(
+            params: Params, frozen: Params, rows: Batch, key: Array, filled: Any
+        ) -> Sums:
             key = jax.random.fold_in(key, jax.lax.axis_index(DATA))
-            return jax.lax.psum(self._sums(params, frozen, rows, key), DATA)
+            return jax.lax.psum(self._sums(params, frozen, rows, key, filled), DATA)
 
         return jax.shard_map(
             on_replica,
-            in_specs=(WHOLE, WHOLE, PartitionSpec(None, DATA), WHOLE),
+            in_specs=(WHOLE, WHOLE, PartitionSpec(None, DATA), WHOLE, WHOLE),
             out_specs=WHOLE,
             check_vma=False,
-        )(params, frozen, micro_batches, key)
+        )(params, frozen, micro_batches, key, filled)
 
     def step(self, state: State, frozen: Params, inputs: Inputs) -> tuple[State, Stats]:
         key = jax.random.fold_in(self.key(1), inputs.number)
         loss, gradient = self.mean_loss_and_gradient(
-            state.params, frozen, inputs.micro_batches, key
+            state.params, frozen, inputs.micro_batches, key, inputs.filled
         )
         direction, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, -inputs.learning_rate, direction)

@@ -1,0 +1,114 @@
+"""The settings of LoRA, DPO and GRPO. `gptjax.config` gathers them with the rest."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gptjax.errors import require, require_positive, require_types
+
+RewardFunction = Callable[[str, dict[str, Any]], float]
+"""Scores the model's answer, given the record that the prompt came from."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraConfig:
+    """Train a small addition to each matrix of the blocks, and leave the model itself frozen."""
+
+    rank: int = 0
+    """Of each addition. 0: no LoRA, so every weight is trained."""
+    alpha: float = 32.0
+    """Each addition is multiplied by alpha / rank."""
+
+    def __post_init__(self) -> None:
+        require_types(self, "lora")
+        require_positive(self, "lora", "alpha")
+        require(self.rank >= 0, f"lora.rank must be 0 or more, not {self.rank}.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclasses.dataclass(frozen=True)
+class DpoConfig:
+    """For train.objective=dpo."""
+
+    beta: float = 0.1
+    """Higher keeps the model nearer to the one that it started from."""
+
+    def __post_init__(self) -> None:
+        require_types(self, "dpo")
+        require_positive(self, "dpo", "beta")
+
+
+@dataclasses.dataclass(frozen=True)
+class GrpoConfig:
+    """For train.objective=grpo."""
+
+    reward: RewardFunction | None = None
+    """A function (answer, record) -> number, set in a config file."""
+    reward_model: str | None = None
+    """Or a model that --config=reward trained, or one that transformers saved."""
+    group_size: int = 8
+    """Answers to each prompt. train.batch_size counts the answers in a step."""
+    max_new_tokens: int = 64
+    """The longest answer."""
+    temperature: float = 1.0
+    """At which answers are drawn."""
+    updates: int = 1
+    """Optimiser updates on each step's answers."""
+    clip: float = 0.2
+    """A token's probability gains nothing by moving more than this share within a step."""
+    kl: float = 0.0
+    """Weight of the KL divergence from the starting model."""
+
+    def __post_init__(self) -> None:
+        require_types(self, "grpo")
+        require_positive(self, "grpo", "max_new_tokens", "temperature", "updates", "clip")
+        require(0 <= self.kl < math.inf, f"grpo.kl must be 0 or more, not {self.kl}.")
+        require(
+            self.group_size > 1,
+            f"grpo.group_size must be 2 or more, not {self.group_size}: answers are compared.",
+        )
+        require(
+            not (self.reward and self.reward_model),
+            "Set either grpo.reward or grpo.reward_model, not both.",
+        )
+
+
+def describe_function(function: Callable[..., Any]) -> str:
+    """Its name and a digest of its source, by which a run knows that its reward has changed."""
+    digest = hashlib.sha256("\n".join(_sources(function, set())).encode()).hexdigest()
+    return f"{getattr(function, '__name__', type(function).__name__)} ({digest[:8]})"
+
+
+def _sources(value: Any, seen: set[int]) -> Iterator[str]:
+    """Follows the plain constants that a function names, and the functions beside it."""
+    if isinstance(value, str | int | float):
+        yield repr(value)
+    elif id(value) not in seen:
+        seen.add(id(value))
+        parts: list[Any] = []
+        if isinstance(value, list | tuple):
+            parts = [*value]
+        elif isinstance(value, functools.partial):
+            parts = [value.func, *value.args, *value.keywords.values()]
+        elif inspect.isfunction(value):
+            with contextlib.suppress(OSError):  # Typed at a prompt, it has no source.
+                yield inspect.getsource(value)
+            names = inspect.getclosurevars(value)
+            named = dict(sorted({**names.globals, **names.nonlocals}.items())).values()
+            here = value.__module__
+            # A list may be a log that the function fills as it goes.
+            parts = [
+                part
+                for part in named
+                if getattr(part, "__module__", here) == here and not isinstance(part, list)
+            ]
+        for part in parts:
+            yield from _sources(part, seen)
