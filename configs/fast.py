@@ -19,7 +19,7 @@ config = replace(
         bias=False,
         qk_norm=True,
     ),
-    train=replace(gpt2.train, steps=gpt2.train.steps // 2),
+    train=replace(gpt2.train, steps=gpt2.train.last_step // 2),
     optim=replace(
         gpt2.optim,
         kind="muon",

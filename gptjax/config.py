@@ -85,8 +85,8 @@ class TokenizerConfig:
 class TrainConfig:
     """How long to train, and how often to report."""
 
-    steps: int = 1000
-    """Optimiser steps. Raise it to extend a run."""
+    steps: int | None = 1000
+    """Optimiser steps. Raise it to extend a run. None: enough for three epochs."""
     batch_size: int = 16
     """Sequences in each optimiser step, over all devices and micro-batches."""
     micro_batch_size: int | None = None
@@ -116,6 +116,11 @@ class TrainConfig:
         require_types(self, "train")
         require_positive(self, "train", "steps", "batch_size", "micro_batch_size", "window")
         require_positive(self, "train", "log_every", "eval_every", "save_every", "keep")
+
+    @property
+    def last_step(self) -> int:
+        assert self.steps, "It is settled once the data has been read."
+        return self.steps
 
 
 @dataclasses.dataclass(frozen=True)

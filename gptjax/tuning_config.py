@@ -6,6 +6,7 @@ import functools
 import hashlib
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -88,27 +89,27 @@ def describe_function(function: Callable[..., Any]) -> str:
 
 
 def _sources(value: Any, seen: set[int]) -> Iterator[str]:
-    """Follows the plain constants that a function names, and the functions beside it."""
-    if isinstance(value, str | int | float):
+    """Follows the plain values that a function names, and the functions of its own file."""
+    if isinstance(value, str | int | float | re.Pattern):
         yield repr(value)
     elif id(value) not in seen:
         seen.add(id(value))
         parts: list[Any] = []
         if isinstance(value, list | tuple):
             parts = [*value]
+        elif isinstance(value, set | frozenset):
+            parts = sorted(value, key=repr)
+        elif isinstance(value, dict):
+            parts = [*value, *value.values()]
         elif isinstance(value, functools.partial):
-            parts = [value.func, *value.args, *value.keywords.values()]
+            parts = [value.func, value.args, value.keywords]
         elif inspect.isfunction(value):
             with contextlib.suppress(OSError):  # Typed at a prompt, it has no source.
-                yield inspect.getsource(value)
-            names = inspect.getclosurevars(value)
-            named = dict(sorted({**names.globals, **names.nonlocals}.items())).values()
+                source = inspect.getsource(value)
+                yield source
+                known = value.__globals__ | dict(inspect.getclosurevars(value).nonlocals)
+                parts = [known.get(word) for word in re.findall(r"\w+", source)]
             here = value.__module__
-            # A list may be a log that the function fills as it goes.
-            parts = [
-                part
-                for part in named
-                if getattr(part, "__module__", here) == here and not isinstance(part, list)
-            ]
+            parts = [p for p in parts if not inspect.isfunction(p) or p.__module__ == here]
         for part in parts:
             yield from _sources(part, seen)

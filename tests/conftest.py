@@ -46,3 +46,18 @@ def trained_run(corpus, tmp_path_factory, private_caches):
 
     out = tmp_path_factory.mktemp("trained") / "run"
     return gptjax.train(small_config(corpus, out, steps=150, eval_every=50)).path
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    from chat_helpers import base_model
+
+    return base_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """Records that every stage of tuning can read."""
+    from chat_helpers import jsonl, records
+
+    return jsonl(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", records())

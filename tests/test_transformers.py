@@ -119,8 +119,11 @@ def test_export_gives_our_logits(hf, name, tied, tmp_path):
     assert_trees_close(their_logits(open_strictly(hf, tmp_path), tokens), logits, 1e-4)
 
 
-# The larger GPT-2s are the same model once they are shrunk.
-@pytest.mark.parametrize("preset", [name for name in presets() if not name.startswith("gpt2_")])
+# The larger GPT-2s are the same model once they are shrunk, and tuning has no model of its own.
+@pytest.mark.parametrize(
+    "preset",
+    [name for name in presets() if not name.startswith(("gpt2_", "sft", "reward", "dpo", "grpo"))],
+)
 def test_every_preset_exports_with_the_same_ids_and_greedy_text(hf, preset, corpus):
     small = small_config(corpus, "run", steps=40)
     model = replace(

@@ -11,7 +11,7 @@ def main(flags: list[str], program: str) -> int:
     config, _ = parse_config(flags, program.format("prepare"), description)
     config, _ = starting_point(config)
     if config.train.objective != "pretrain":  # Chats are quick to read, and are not cached.
-        print(STAGES[config.train.objective].prepare(config).describe(config)[0])
+        print(STAGES[config.train.objective].prepare(config).summary)
         return 0
     tokens = prepare(config.data, config.tokenizer)
     print(f"Training:   {len(tokens.train):,} tokens in {tokens.documents:,} documents")

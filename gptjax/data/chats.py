@@ -41,7 +41,9 @@ def pair(record: Record) -> tuple[list[Message], list[Message]]:
         require(_first(record, [field]), f"there is no field {field}. {_listed(record)}")
         answer = read_messages(find_field(record, field), field, "assistant")
         require(answer and answer[-1]["role"] == "assistant", f"{field} must end with an answer.")
-        chats.append(answer if _is_whole_chat(answer) else prompt(record) + answer)
+        chats.append(
+            _with_a_prompt(answer if _is_whole_chat(answer) else prompt(record) + answer, record)
+        )
     require(
         chats[0][:-1] == chats[1][:-1], "chosen and rejected may differ only in their last turn."
     )
@@ -83,9 +85,6 @@ def _opening(record: Record) -> list[Message]:
             parts = messages[0]["content"], _text(extra and find_field(record, extra), f"{extra}")
             messages[0]["content"] = "\n\n".join(part for part in parts if part.strip())
             messages = _history(record) + messages
-    system = _text(find_field(record, "system"), "system")
-    if system.strip() and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
     return messages
 
 
@@ -145,12 +144,15 @@ def _is_whole_chat(messages: list[Message]) -> bool:
 
 
 def _with_a_prompt(messages: list[Message], record: Record) -> list[Message]:
+    """And with the record's system message, if it has one apart."""
     if not any(message["role"] == "user" for message in messages):
         raise UserError(
             "there is no prompt. Give a user's turn in messages or conversations, or a prompt or "
             f"instruction. {_listed(record)}"
         )
-    return messages
+    system = _text(find_field(record, "system"), "system")
+    is_new = system.strip() and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if is_new else messages
 
 
 def _listed(record: Record) -> str:

@@ -83,14 +83,14 @@ class Examples:
         lines = (json.dumps(_stored(item), ensure_ascii=False) + "\n" for item in self.val_items)
         return self.tokenizer.files | {VALIDATION_FILE: "".join(lines).encode()}
 
-    def describe(self, config: Config) -> tuple[str, float]:
-        per_step = config.train.batch_size / len(self.rows)
-        line = f"{len(self.train):,} {self.noun} to train on"
-        if self.train_items:
-            per_step = config.train.batch_size / config.grpo.group_size / len(self.train)
-        else:
-            line += f", packed into {len(self.rows):,} sequences"
-        return f"{line}, and {len(self.val):,} to validate", config.train.steps * per_step
+    @property
+    def summary(self) -> str:
+        packed = "" if self.train_items else f", packed into {len(self.rows):,} sequences"
+        return f"{len(self.train):,} {self.noun} to train on{packed}; {len(self.val):,} to validate"
+
+    def epochs_per_step(self, config: Config) -> float:
+        per_epoch = len(self.train_items) * config.grpo.group_size or len(self.rows)
+        return config.train.batch_size / per_epoch
 
 
 def prepare_examples(

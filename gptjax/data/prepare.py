@@ -59,10 +59,12 @@ class Tokens:
             VALIDATION_FILE: (self.folder / VALIDATION_FILE).read_bytes()
         }
 
-    def describe(self, config: Config) -> tuple[str, float]:
-        have, train = len(self.train), config.train
-        line = f"{have:,} tokens to train on, {self.val_bytes:,} bytes to validate"
-        return line, train.steps * train.batch_size * config.window / have
+    @property
+    def summary(self) -> str:
+        return f"{len(self.train):,} tokens to train on, {self.val_bytes:,} bytes to validate"
+
+    def epochs_per_step(self, config: Config) -> float:
+        return config.train.batch_size * config.window / len(self.train)
 
 
 def read_validation(folder: Path) -> list[str]:

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, Int
 
 from gptjax.mesh import AXES
 from gptjax.products import einsum
-from gptjax.scoring.log_probs import VOCAB_MULTIPLE, over_tokens, predict
+from gptjax.scoring.log_probs import over_tokens
 
 # Logits held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
 CPU_CHUNK_LOGITS = 2**20
 ACCELERATOR_CHUNK_LOGITS = 2**28
+VOCAB_MULTIPLE = 128  # Tensor cores are far slower on ragged widths.
 
 
 def cross_entropy(
@@ -57,13 +58,17 @@ def _total_and_gradients(
 ) -> tuple[Array, tuple[Array, Array]]:
     vocab = len(unembedding)
     table = jnp.pad(unembedding.astype(dtype), [(0, -vocab % VOCAB_MULTIPLE), (0, 0)])
+    ids = jnp.arange(len(table))
 
     def one_chunk(d_table: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         x, target, weight = chunk
-        log_p, slope = predict(table, vocab, x, target)
-        d_logits = -slope * weight[:, None]
+        logits = jnp.where(ids < vocab, einsum("td,vd->tv", x, table, dtype), -jnp.inf)
+        log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        loss = log_total - jnp.take_along_axis(logits, target[:, None], axis=-1)
+        # The gradient of -log softmax is the predicted distribution less the true one.
+        d_logits = (jnp.exp(logits - log_total) - (ids == target[:, None])) * weight[:, None]
         d_table += einsum("tv,td->vd", d_logits, x, dtype)
-        return d_table, (-jnp.sum(log_p * weight), einsum("tv,vd->td", d_logits, table, dtype))
+        return d_table, (jnp.sum(loss[:, 0] * weight), einsum("tv,vd->td", d_logits, table, dtype))
 
     zeros = jnp.zeros(table.shape, jnp.float32)
     d_table, per_chunk = jax.lax.scan(one_chunk, zeros, (hidden, targets, weights))

@@ -82,10 +82,10 @@ def _continued(run: Run, wanted: Manifest) -> Manifest:
     found = differences(run, saved, wanted)
     require(not found, f"{run.name} holds another run: {'; '.join(found)}. Pick another --out.")
     extended_at = tuple(at for at in saved.extended_at if at <= step)  # Checkpoints can be removed.
-    if wanted.config.train.steps not in (saved.config.train.steps, step):
+    if wanted.config.train.last_step not in (saved.config.train.last_step, step):
         extended_at = tuple(sorted({*extended_at, step}))
         log.warning(
-            f"Extending the run to {wanted.config.train.steps:,} steps. The checkpoint of step "
+            f"Extending the run to {wanted.config.train.last_step:,} steps. The checkpoint of step "
             f"{step:,} is kept for good, and the learning rate warms up again."
         )
     return dataclasses.replace(wanted, extended_at=extended_at)
@@ -100,7 +100,7 @@ def _manifest(run: Run) -> Manifest | None:
 
 def _matching_run(wanted: Manifest) -> Run | None:
     steps = {
-        run: saved.config.train.steps
+        run: saved.config.train.last_step
         for run in local_runs()
         if (saved := _manifest(run)) and not differences(run, saved, wanted)
     }

@@ -105,7 +105,7 @@ class Run:
         """Forget what happened after `step`. An extension from later on starts there instead."""
         metrics.rewind(self.metrics_path, step)
         manifest = self.read_manifest()
-        last = manifest.config.train.steps
+        last = manifest.config.train.last_step
         points = {min(at, step) for at in manifest.extended_at if at <= step or at < last}
         if points != set(manifest.extended_at):
             self.write_manifest(dataclasses.replace(manifest, extended_at=tuple(sorted(points))))

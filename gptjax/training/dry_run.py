@@ -60,7 +60,7 @@ def dry_run(config: Config, make_objective: MakeObjective | None = None) -> Plan
     )
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = held + memory.temp_size_in_bytes
-    count = config.train.steps * config.train.batch_size * config.window
+    count = config.train.last_step * config.train.batch_size * config.window
     flops = count * flops_per_token(config)
     epochs = "" if tokens else "; the epochs are known once `gptjax prepare` has run"
     if not tokens and (budget := config.data.max_tokens):
@@ -105,7 +105,9 @@ def _tokens_at_hand(config: Config) -> Data | None:
     path = config.data.path
     if config.train.objective != "pretrain":
         return STAGES[config.train.objective].prepare(config)
-    if not config.tokenizer.reused or (path and not names_hub_dataset(path)):
+    if not (config.tokenizer.reused and config.train.steps) or (
+        path and not names_hub_dataset(path)
+    ):
         return Recipe(config.data, config.tokenizer).tokens()
     with contextlib.suppress(UserError):
         if (recipe := Recipe(config.data, config.tokenizer)).is_done:

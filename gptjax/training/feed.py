@@ -68,7 +68,7 @@ class Feed:
         train = self.config.train
         periods = train.log_every, train.eval_every, train.save_every
         due = [(start // period + 1) * period for period in periods]
-        return range(start, min(start + self.stack_size, train.steps, *due))
+        return range(start, min(start + self.stack_size, train.last_step, *due))
 
     def inputs(self, steps: range) -> Inputs:
         with jax.set_mesh(self.layout.mesh):  # It holds for one thread, and tells whose rows.
@@ -79,7 +79,7 @@ class Feed:
         return self.layout.place_steps(jax.tree.map(lambda *xs: np.stack(xs), *stack))
 
     def _of_step(self, step: int, batch: Batch) -> Inputs:
-        start, end = self.schedule_start, self.config.train.steps
+        start, end = self.schedule_start, self.config.train.last_step
         rate = learning_rate(self.config.optim, step - start, end - start)
         micro_batches, filled = self._divided(batch)
         return Inputs(micro_batches, np.float32(rate), np.int32(step), filled)  # type: ignore[arg-type]
@@ -92,7 +92,7 @@ class ExploringFeed(Feed):
     """For an objective that `Explores`. A call is one step: all the updates on one batch."""
 
     def calls(self, start: int, present: Present) -> Iterator[Call]:
-        for step in range(start, self.config.train.steps):
+        for step in range(start, self.config.train.last_step):
             batch, tokens, metrics = self.objective.explore(step, *present(), self.layout.mesh)
             inputs = self._placed([self._of_step(step, batch)])
             yield Call(range(step, step + 1), inputs, self.stack_size, tokens, metrics)

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -26,6 +28,7 @@ from gptjax.training.optimizer import make_optimizer
 from gptjax.training.stages import STAGES, Data, MakeObjective
 from gptjax.training.step import State, Stepper
 
+USUAL_EPOCHS = 3
 MOST_UNROLLED_LAYERS = 48  # Up to here, the loop costs more in speed and memory than it saves.
 
 log = logging.getLogger(__name__)
@@ -70,6 +73,9 @@ class Job:
         make_objective: MakeObjective | None = None,
     ) -> None:
         self.config = config if base else _with_vocabulary(config, data.tokenizer.vocab_size)
+        if not config.train.steps:
+            steps = math.ceil(USUAL_EPOCHS / data.epochs_per_step(config))
+            self.config = replace(self.config, train=replace(config.train, steps=steps))
         self.base, self.layout, self.dtype = base, hardware.layout, hardware.dtype
         train, layers = config.train, config.model.n_layer
         scan = layers > MOST_UNROLLED_LAYERS if train.scan_layers is None else train.scan_layers
@@ -125,10 +131,10 @@ class Job:
         if config.lora.rank:
             lines[0] += f"; LoRA trains {_count(self.shapes.params):,}"
         if isinstance(self.objective.inner, Explores):
-            lines[1] = f"Plan: {train.steps:,} steps of {train.batch_size} answers"
+            lines[1] = f"Plan: {train.last_step:,} steps of {train.batch_size} answers"
         if data:
-            summary, epochs = data.describe(config)
-            lines[1:] = f"Data: {summary}", f"{lines[1]}, {epochs:.2f} epochs"
+            epochs = train.last_step * data.epochs_per_step(config)
+            lines[1:] = f"Data: {data.summary}", f"{lines[1]}, {epochs:.2f} epochs"
         return lines
 
 
@@ -142,4 +148,4 @@ def _with_vocabulary(config: Config, size: int) -> Config:
         f"model.vocab_size comes from the tokenizer, which has {size:,} ids. "
         "Set --tokenizer.vocab_size instead.",
     )
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+    return replace(config, model=replace(config.model, vocab_size=size))

@@ -43,7 +43,7 @@ def fit(job: Job, run: Run) -> int | None:
         hosts.together(lambda: Trackers(job.config, run, start)) as trackers,
         StopRequest(mesh) as stop,
         Saver(run, train.keep, extended_at) as saver,
-        Bar(train.steps, start, visible=hosts.is_lead() and start < train.steps) as bar,
+        Bar(train.last_step, start, visible=hosts.is_lead() and start < train.last_step) as bar,
     ):
         monitor, stopping = Monitor(job, run, start, int(state.skipped), bar, trackers), 0
         if objective.start_shapes and start == 0:
@@ -54,7 +54,7 @@ def fit(job: Job, run: Run) -> int | None:
         for call in feed.calls(start, lambda: (state.params, frozen)):  # noqa: B023
             trackers.before(call.steps, state)
             state, stats = take_steps(state, frozen, call.inputs, np.int32(call.updates))
-            step, is_last = call.steps.stop, call.steps.stop == train.steps
+            step, is_last = call.steps.stop, call.steps.stop == train.last_step
             is_validated = is_last or step % train.eval_every == 0
             is_saved = is_last or step % train.save_every == 0
             running.append((call, stats, stop.ask()))
@@ -81,7 +81,7 @@ def _get_ready(job: Job, run: Run) -> tuple[int, State, Params, Any]:
     """The step to start from, its arrays, and the program, which compiles in the meantime."""
     mesh, (kept, own) = job.layout.mesh, job.objective.frozen()
     frozen = kept, jax.tree.map(put, own, shardings(own, mesh))
-    saved, last = hosts.from_lead(run.saved_steps), job.config.train.steps
+    saved, last = hosts.from_lead(run.saved_steps), job.config.train.last_step
     with ThreadPoolExecutor(1, "gptjax-compile") as pool:
         compiling = None if last in saved else pool.submit(job.lower(frozen).compile)
         if saved:  # Even a finished run is opened, since its last checkpoint may be damaged.

@@ -45,16 +45,16 @@ class Monitor:
         train = self._config.train
         steps_per_s = (step - self._logged_step) / self._seconds
         tokens_per_s = self._tokens / self._seconds
-        left = clock((train.steps - step) / steps_per_s)
+        left = clock((train.last_step - step) / steps_per_s)
         mfu = tokens_per_s / self._most_tokens_per_s if self._most_tokens_per_s else None
         speed = f"{tokens_per_s:,.0f} tokens/s" + (f"  MFU {mfu:.1%}" if mfu else "")
         figures = "".join(f"{name} {value:.3f}  " for name, value in call.metrics.items())
         status = f"loss {stats.loss:.3f}  {figures}{speed}  {left} left"
         self._bar.show(step, status)
-        if step % train.log_every and step != train.steps:
+        if step % train.log_every and step != train.last_step:
             return {}
         if not self._bar.is_drawn:
-            log.info(f"step {step}/{train.steps}  {status}")
+            log.info(f"step {step}/{train.last_step}  {status}")
         self._logged_step, self._seconds, self._tokens = step, 0.0, 0
         return {
             "loss": float(stats.loss),
@@ -66,7 +66,7 @@ class Monitor:
     def write(self, step: int, metrics: dict[str, float]) -> None:
         if "val_loss" in metrics:
             scores = (f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val_"))
-            log.info(f"step {step}/{self._config.train.steps}  {'  '.join(scores)}")
+            log.info(f"step {step}/{self._config.train.last_step}  {'  '.join(scores)}")
         finite = {k: v for k, v in metrics.items() if math.isfinite(v)}  # JSON has no NaN.
         if finite and hosts.is_lead():
             self._run.append_metrics({"step": step, **finite})

@@ -35,9 +35,10 @@ class Data(Protocol):
 
     def run_files(self) -> dict[str, bytes]: ...
 
-    def describe(self, config: Config) -> tuple[str, float]:
-        """What there is, and the epochs that the run makes of it."""
-        ...
+    @property
+    def summary(self) -> str: ...
+
+    def epochs_per_step(self, config: Config) -> float: ...
 
 
 class Stage(NamedTuple):

@@ -32,7 +32,7 @@ class Trackers(contextlib.ExitStack):
     def __init__(self, config: Config, run: Run, start: int) -> None:
         super().__init__()
         self._writers: list[Callable[[int, dict[str, float]], None]] = []
-        self._run, self._steps, self._start = run, config.train.steps, start
+        self._run, self._steps, self._start = run, config.train.last_step, start
         self._wants_trace = config.log.profile and hosts.is_lead()
         self._trace, self._traced_from = self.enter_context(contextlib.ExitStack()), None
         if config.log.tensorboard and hosts.is_lead():
