@@ -24,7 +24,7 @@ HIDDEN_WIDTHS = {"gpt2": 384, "fast": 272}  # Makes up for the positions and bia
 @functools.cache
 def bits_per_byte(name: str, path: str, rate: float, steps: int) -> float:
     preset = load_config(name)
-    steps = round(steps * preset.train.last_step / load_config("gpt2").train.steps)
+    steps = round(steps * preset.train.last_step / load_config("gpt2").train.last_step)
     shape = {"n_layer": 3, "n_embd": 96, "n_head": 3, "context": 128}
     with tempfile.TemporaryDirectory() as out:
         config = replace(

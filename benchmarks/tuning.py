@@ -60,9 +60,12 @@ def sft(options: argparse.Namespace) -> None:
     )
     models = ("Untuned", options.model, before), ("Tuned", out, after)
     for name, model, scores in models:
-        answers = greedy(gptjax.load(model, checkpoint="latest"), prompts, 128)
-        ended = np.mean([answer.finish_reason == "stop" for answer in answers])
-        row(name, f"{scores['val_loss']:.3f}", f"{ended:.1%}")
+        row(name, f"{scores['val_loss']:.3f}", _ended(model, prompts))
+
+
+def _ended(model: str | Path, prompts: list[Any]) -> str:
+    answers = greedy(gptjax.load(model, checkpoint="latest"), prompts, 128)
+    return f"{np.mean([answer.finish_reason == 'stop' for answer in answers]):.1%}"
 
 
 def reward(options: argparse.Namespace) -> None:
@@ -70,7 +73,9 @@ def reward(options: argparse.Namespace) -> None:
 
 
 def dpo(options: argparse.Namespace) -> None:
-    _preferences("dpo", options, "--optim.lr=3e-4")
+    _preferences("dpo", options, "--optim.lr=1e-4")
+    prompts = [chats.prompt(record) for record in held_out(options.runs / "dpo")]
+    print(f"\n{_ended(options.runs / 'dpo', prompts)} of its greedy answers still end.")
 
 
 def _preferences(preset: str, options: argparse.Namespace, rate: str) -> None:

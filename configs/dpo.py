@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from gptjax.config import load_config
+from gptjax.config import DpoConfig, load_config
 
 sft = load_config("sft")
-config = replace(sft, train=replace(sft.train, objective="dpo"), optim=replace(sft.optim, lr=2e-5))
+config = replace(
+    sft,
+    train=replace(sft.train, objective="dpo"),
+    optim=replace(sft.optim, lr=2e-5),
+    dpo=DpoConfig(beta=0.5),
+)

@@ -8,11 +8,12 @@ import traceback
 from pathlib import Path
 from typing import Any, Literal
 
+from gptjax.digests import describe_function
 from gptjax.errors import UserError, require, require_positive, require_types
 from gptjax.model import GPTConfig
 from gptjax.positions import RotaryScaling
 from gptjax.precision import Precision
-from gptjax.tuning_config import DpoConfig, GrpoConfig, LoraConfig, describe_function
+from gptjax.tuning_config import DpoConfig, GrpoConfig, LoraConfig
 
 
 @dataclasses.dataclass(frozen=True)

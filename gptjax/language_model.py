@@ -158,13 +158,22 @@ class LanguageModel:
                 raise UserError(f"The prompt {text[:40]!a} is not valid Unicode.") from error
             seed = np.random.SeedSequence(entropy, spawn_key=(digest, repeats[text]))
             repeats[text] += 1
-            tokenizer = self.tokenizer
-            if isinstance(prompt, str):
-                ids = tokenizer.as_prompt(tokenizer.encode(prompt))
-            else:
-                tokenizer, ids = self.template.tokenizer, self.template.prompt_ids(prompt)
-            rows.append(Continuation(tokenizer, ids, options, seed.generate_state(2, np.uint64)))
+            rows.append(self._continuation(prompt, options, seed.generate_state(2, np.uint64)))
         return rows
+
+    def _continuation(self, prompt: Prompt, options: Options, seed: np.ndarray) -> Continuation:
+        if isinstance(prompt, str):
+            ids = self.tokenizer.as_prompt(self.tokenizer.encode(prompt))
+            return Continuation(self.tokenizer, ids, options, seed)
+        ids, context = self.template.prompt_ids(prompt), self.model.config.context
+        require(
+            len(ids) <= context,
+            f"That makes a prompt of {len(ids):,} tokens, and the model reads at most {context:,}.",
+        )
+        # An answer ends with the context. A sliding window would lose the question.
+        most = min(options.max_new_tokens, context + 1 - len(ids))
+        options = dataclasses.replace(options, max_new_tokens=most)
+        return Continuation(self.template.tokenizer, ids, options, seed)
 
 
 def _chat(messages: Any) -> list[Message]:

@@ -1,6 +1,7 @@
 """What MODEL names: a run directory, a Hugging Face directory, or a model on the Hub."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from gptjax import hub, lora
+from gptjax.data.readers import fingerprint
 from gptjax.errors import UserError, first_line, require
 from gptjax.files import read_json
 from gptjax.huggingface.settings import read_settings
@@ -76,10 +78,14 @@ class SavedModel:
         )
         return cls(name, folder, config, tokenizer, run, step, is_reward_model)
 
-    @property
+    @functools.cached_property
     def version(self) -> str:
-        """Changes if a run is trained further, or anew."""
-        return f"{self.step} {self.run.val_losses().get(self.step or 0) if self.run else None}"
+        """Tells these weights from others, wherever they have been moved to."""
+        if self.run:
+            return f"step {self.step}, loss {self.run.val_losses().get(self.step or 0)}"
+        if self.name != str(self.folder.resolve()):
+            return self.folder.name  # The Hub's commit.
+        return " ".join(map(fingerprint, sorted(self.folder.glob("model*.safetensors"))))
 
     def sharded_params(self, mesh: Mesh) -> Any:
         """In float32."""

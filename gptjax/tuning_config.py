@@ -1,13 +1,8 @@
 """The settings of LoRA, DPO and GRPO. `gptjax.config` gathers them with the rest."""
 
-import contextlib
 import dataclasses
-import functools
-import hashlib
-import inspect
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from gptjax.errors import require, require_positive, require_types
@@ -80,36 +75,3 @@ class GrpoConfig:
             not (self.reward and self.reward_model),
             "Set either grpo.reward or grpo.reward_model, not both.",
         )
-
-
-def describe_function(function: Callable[..., Any]) -> str:
-    """Its name and a digest of its source, by which a run knows that its reward has changed."""
-    digest = hashlib.sha256("\n".join(_sources(function, set())).encode()).hexdigest()
-    return f"{getattr(function, '__name__', type(function).__name__)} ({digest[:8]})"
-
-
-def _sources(value: Any, seen: set[int]) -> Iterator[str]:
-    """Follows the plain values that a function names, and the functions of its own file."""
-    if isinstance(value, str | int | float | re.Pattern):
-        yield repr(value)
-    elif id(value) not in seen:
-        seen.add(id(value))
-        parts: list[Any] = []
-        if isinstance(value, list | tuple):
-            parts = [*value]
-        elif isinstance(value, set | frozenset):
-            parts = sorted(value, key=repr)
-        elif isinstance(value, dict):
-            parts = [*value, *value.values()]
-        elif isinstance(value, functools.partial):
-            parts = [value.func, value.args, value.keywords]
-        elif inspect.isfunction(value):
-            with contextlib.suppress(OSError):  # Typed at a prompt, it has no source.
-                source = inspect.getsource(value)
-                yield source
-                known = value.__globals__ | dict(inspect.getclosurevars(value).nonlocals)
-                parts = [known.get(word) for word in re.findall(r"\w+", source)]
-            here = value.__module__
-            parts = [p for p in parts if not inspect.isfunction(p) or p.__module__ == here]
-        for part in parts:
-            yield from _sources(part, seen)

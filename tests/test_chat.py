@@ -8,6 +8,7 @@ import gptjax
 from gptjax.cli import main
 from gptjax.errors import UserError
 from gptjax.generation import decoder
+from gptjax.generation.sampling import Options
 
 GREEDY = {"temperature": 0, "max_new_tokens": 5}
 FLAGS = "--temperature=0", "--max_new_tokens=5", "--precision=float32"
@@ -69,10 +70,17 @@ def test_a_full_context_forgets_whole_turns_and_refuses_only_a_huge_message(lm, 
     conversation = lm.conversation("Hi")
     for _ in range(8):
         conversation.say("The cat sees", **GREEDY)
-    assert "no longer sees the first" in caplog.text and "slides" not in caplog.text
+    assert "no longer sees" in caplog.text and "slides" not in caplog.text
     with pytest.raises(UserError, match="reads at most 96"):
         conversation.say("x" * 200)
     assert len(conversation.messages) == 16
+    conversation.messages = [user("a"), assistant("b")] * 2
+    fresh = lm.chat(
+        [{"role": "system", "content": "Hi"}, *conversation.messages, user("c")], **GREEDY
+    )
+    assert conversation.say("c", **GREEDY) == fresh
+    *_, (last,) = lm.complete([[user("x" * 80)]], Options(temperature=0))
+    assert last.tokens == 97 - len(lm.template.prompt_ids([user("x" * 80)]))
 
 
 def test_the_command_answers_once_or_line_by_line(lm, base, capsys, monkeypatch):

@@ -47,6 +47,9 @@ SYSTEM = {"role": "system", "content": "Be brief."}
         {"prompt": [user(Q)], "completion": [assistant(A)]},
         {"prompt": Q, "messages": [user(Q), assistant(A)]},
         {"chosen": [user(Q), assistant(A)]},
+        {"input": Q, "output": A},
+        {"instruction": "Say 007,", "question": "你好", "answer": A, "prompt": f"{Q} {A}"},
+        {"prompt": Q, "question": "你好", "answer": A},
     ],
 )
 def test_every_layout_gives_the_same_chat(record):
@@ -62,10 +65,40 @@ def test_every_layout_gives_the_same_chat(record):
         {"instruction": Q, "output": "c", "chosen": [assistant("a")], "rejected": assistant("b")},
         {"messages": [user(Q), assistant("a")], "chosen": "a", "rejected": "b"},
         {"chosen": [user(Q), assistant("a")], "rejected": [user(Q), assistant("b")]},
+        {"prompt": Q, "chosen": [user(Q), assistant("a")], "rejected": [user(Q), assistant("b")]},
+        {
+            "chosen": f"\n\nHuman: {Q}\n\nAssistant: a",
+            "rejected": f"\n\nHuman: {Q}\n\nAssistant: b",
+        },
     ],
 )
 def test_every_layout_gives_the_same_pair(record):
     assert chats.pair(record) == ([user(Q), assistant("a")], [user(Q), assistant("b")])
+
+
+def test_no_part_of_a_chat_is_lost_without_a_word(base, caplog):
+    first, second = [SYSTEM, user("a"), assistant("b")], [user("c"), assistant("d")]
+    assert chats.conversation({"prompt": first, "completion": second}) == first + second
+    assert (
+        chats.conversation({"system_prompt": "Be brief.", "question": "a", "response": "b"})
+        == first
+    )
+    values = [
+        {"question": f"{i}", "choices": ["x"], "answer": "hmm|x", "label": i > 0} for i in range(9)
+    ]
+    source = TEMPLATE.replace("m.content", "m.content.split('|')[-1]")
+    examples_of(tuning("sft", base_model("model", source), jsonl("data.jsonl", values)))
+    for notice in ("not read: choices", "8 chats lose part of an answer", "1 chats were left out"):
+        assert notice in caplog.text
+
+
+def test_a_long_chat_is_rendered_only_as_far_as_the_window(base, monkeypatch):
+    lengths, turn = [], ChatTemplate.turn
+    monkeypatch.setattr(
+        ChatTemplate, "turn", lambda self, m: lengths.append(len(m)) or turn(self, m)
+    )
+    only_example(base, {"messages": [user("The cat"), assistant("The owl")] * 1000})
+    assert 10 < max(lengths) < 20
 
 
 def test_every_file_format_gives_the_same_examples(base):
@@ -88,12 +121,15 @@ def test_every_file_format_gives_the_same_examples(base):
         ("sft", {"messages": [user("a"), "b"]}, "message 2 of messages must have a role"),
         ("sft", {"messages": [{"role": "user", "text": "a"}]}, "needs role and content"),
         ("sft", {"messages": [{"role": "tool", "content": "a"}]}, "role 'tool'"),
-        ("sft", {"messages": [user("a"), {"tool_calls": [1]}]}, "calls a tool"),
+        ("sft", {"messages": [user("a"), {"tool_calls": [1]}]}, "Tools and images"),
         ("sft", {"messages": [user({"image": 1})]}, "must be text"),
         ("sft", {"messages": [user("a")]}, "there is no answer"),
         ("sft", {"messages": [user("a")] * 2001}, "over 2,000 messages"),
         ("sft", {"promt": "a", "completion": "b"}, "no prompt.*'promt'"),
         ("sft", {"prompt": "\ud83d", "completion": "b"}, "half of a character"),
+        ("sft", {"messages": [user([{"type": "image", "text": None}])]}, "must be text"),
+        ("sft", {"image": "a.png", "prompt": "a", "output": "b"}, "Tools and images"),
+        ("sft", {"prompt": [user("a"), assistant("b")], "completion": "c"}, "Move them"),
         ("sft", "text", "expected an object"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "no field rejected"),
         (
@@ -191,7 +227,7 @@ def test_chats_that_do_not_fit_are_dropped_or_cut_and_counted(base, caplog):
     examples = examples_of(tuning("sft", base, data))
     assert len(examples.train) + len(examples.val) == 21
     assert "2 chats were left out: no token of an answer fits in 96" in caplog.text
-    assert "1 chats were cut short" in caplog.text and "the answer is empty" in caplog.text
+    assert "1 chats were cut short" in caplog.text and "an answer is empty" in caplog.text
     (text,), _ = only_example(base, cut)
     assert len(text.ids) == 97 and text.ids[-1] != END
     for objective in ("sft", "dpo", "reward", "grpo"):
@@ -214,11 +250,12 @@ def held_out_prompts(examples):
 
 
 def test_every_stage_holds_out_the_same_prompts_and_no_copy_is_trained_on(base):
-    data = jsonl("data.jsonl", records(60) + records(60))
+    longer = [{"history": [[r["prompt"], "a"]]} | r | {"prompt": "And?"} for r in records(60)]
+    data = jsonl("data.jsonl", records(60) + longer)
     stages = [examples_of(tuning(name, base, data)) for name in ("sft", "reward", "dpo", "grpo")]
     held_out = held_out_prompts(stages[0])
     assert 5 < len(held_out) < 20 and all(held_out_prompts(each) == held_out for each in stages)
-    assert not held_out & {item.record["prompt"] for item in stages[-1].train_items}
+    assert not held_out & {item.chats[0][0]["content"] for item in stages[-1].train_items}
 
 
 def test_validation_is_bounded_never_empty_and_never_trained_on(base, pairs):
@@ -231,7 +268,7 @@ def test_validation_is_bounded_never_empty_and_never_trained_on(base, pairs):
         len(examples_of(change(config, "data", val_path=jsonl("v.jsonl", records(5)))).train) == 35
     )
     assert len(examples_of(change(config, "data", max_tokens=100)).train) < 5
-    with pytest.raises(UserError, match="only one prompt"):
+    with pytest.raises(UserError, match="only one first prompt"):
         examples_of(replace(config, data=replace(config.data, path=jsonl("1.jsonl", records(1)))))
 
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from chat_helpers import tuning
 from helpers import (
     assert_trees_close,
     flip_a_bit,
@@ -47,13 +48,13 @@ def pair(flags):
     """Starts both processes. `second` is added to the flags of process 1 alone."""
     started = []
 
-    def launch(*more, second=(), environments=({}, {})):
+    def launch(*more, second=(), environments=({}, {}), command=flags):
         place = f"--cluster.coordinator=127.0.0.1:{free_port()}", "--cluster.processes=2"
         for i, environment in enumerate(environments):
             own = [] if "SLURM_PROCID" in environment else [*place, f"--cluster.process_id={i}"]
-            command = *flags, "--out=run", *own, *more, *(second if i else ())
+            arguments = *command, "--out=run", *own, *more, *(second if i else ())
             environment = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"} | environment
-            started.append(start(*command, log=f"{i}.log", **environment))
+            started.append(start(*arguments, log=f"{i}.log", **environment))
         return started[-2:]
 
     yield launch
@@ -154,3 +155,21 @@ def test_only_a_sign_of_a_cluster_leads_to_the_network(environment, is_tpu, expe
     assert not calls
     hosts.join(None, None, None)
     assert bool(calls) == expected
+
+
+@system
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_two_processes_tune_as_one_does(pair, base, pairs, objective):
+    settings = tuning(objective, base, pairs, batch_size=8, micro_batch_size=1).as_dict()
+    Path("config.py").write_text(
+        f"from gptjax.config import Config\nsettings = {settings}\n"
+        "if settings['grpo']['reward']:\n"
+        "    settings['grpo']['reward'] = lambda answer, record: len(answer)\n"
+        "config = Config.from_dict(settings)\n"
+    )
+    command = ["train", "--config=config.py", "--lora.rank=2"]
+    assert main([*command, "--out=alone"]) == 0
+    processes = pair("--mesh.data=2", "--mesh.fsdp=2", command=command)
+    assert statuses(processes) == [0, 0], log(0) + log(1)
+    assert metrics("run") == [pytest.approx(line, rel=2e-3, abs=1e-4) for line in metrics("alone")]
+    assert_trees_close(gptjax.load("run").params, gptjax.load("alone").params, 2e-3)

@@ -65,7 +65,7 @@ def finish(*arguments):
     return status, Path("log").read_text()
 
 
-def test_a_run_lives_in_an_object_store(flags, store):
+def test_a_run_lives_in_an_object_store(flags, store, pairs):
     def checkpoints():
         names = (item["name"].split("/") for item in json.loads(fetch(store))["items"])
         return {name[2] for name in names if name[1] == "checkpoints"}
@@ -87,8 +87,9 @@ def test_a_run_lives_in_an_object_store(flags, store):
     scores = json.loads(finish("eval", "--model=gs://bucket/run", "--json")[1].splitlines()[-1])
     assert scores["loss"] == pytest.approx(metrics("copy")[-1]["val_loss"], rel=1e-4)
 
-    status, output = finish("train", flags[1], "--init=gs://bucket/run", "--train.steps=1")
-    assert status == 0, output
+    tuned = "--init=gs://bucket/run", "--out=gs://bucket/lora", "--lora.rank=2", "--train.steps=1"
+    status, output = finish("train", "--config=sft", f"--data.path={pairs}", *tuned)
+    assert status == 0 and "\n> The " in output and "no chat template" not in output, output
     status, output = finish(*flags, "--out=gs://bucket/run", "--seed=1")
     assert status == 2 and "gs://bucket/run holds another run: seed" in output
     status, output = finish(*flags, "--out=gs://bucket/run/checkpoints")

@@ -25,9 +25,10 @@ from helpers import (
 import gptjax
 from gptjax.cli import main
 from gptjax.config import GrpoConfig, LoraConfig, MeshConfig, OptimConfig, load_config
+from gptjax.digests import describe_function
 from gptjax.errors import UserError
+from gptjax.objectives.pretrain import Pretrain
 from gptjax.scoring.packing import Request
-from gptjax.tuning_config import describe_function
 
 
 def with_lora(config):
@@ -76,13 +77,15 @@ def test_a_lora_run_trains_only_adapters_and_stands_alone(pairs, caplog):
 
 
 @needs_cpu
-def test_dpo_after_a_resume_keeps_the_original_reference(pairs, monkeypatch):
+def test_dpo_after_a_resume_keeps_the_original_reference(pairs, monkeypatch, caplog):
     config = change(tuning("dpo", base_model("model"), pairs), "model", dropout=0.1)
     gptjax.train(replace(config, out="straight"))
     assert metrics("straight")[1]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     train_until(2, config, monkeypatch)
     base_model("model", seed=1)
     gptjax.train(config)
+    assert "model has changed since this run began" in caplog.text
+    assert gptjax.train(replace(config, init=base_model("moved"))).step == 4
     assert metrics("run") == metrics("straight") and metrics("run")[-1]["val_margin"] > 0
     assert_trees_close(saved_state("run"), saved_state("straight"), 0)
 
@@ -117,18 +120,20 @@ def test_a_reward_model_ranks_held_out_pairs_and_only_scores(reward_run):
         assert (scores[:-1:2] - scores[1::2]).mean() == pytest.approx(last["val_margin"], abs=1e-4)
     with pytest.raises(UserError, match="is a reward model"):
         gptjax.load(reward_run)
+    with pytest.raises(UserError, match="is a reward model"):
+        gptjax.train(tuning("sft", "out", "data.jsonl"))
 
 
 @pytest.mark.system
 def test_rlhf_raises_the_reward_models_score_and_notices_another_judge(base, pairs, reward_run):
-    judge = shutil.copytree(reward_run, "judge")
+    judge = gptjax.export(reward_run, "judge")
     config = tuning("grpo", base, pairs, steps=30, batch_size=32)
     config = replace(config, grpo=GrpoConfig(reward_model=judge, max_new_tokens=8, kl=0.01))
     gptjax.train(replace(tuning("sft", base, pairs, "sft", steps=60), optim=OptimConfig(lr=0.01)))
     config = change(replace(config, init="sft"), "grpo", max_new_tokens=24)
     assert gptjax.train(config).metrics["val_reward"] > metrics("run")[0]["val_reward"]
     shutil.rmtree(judge)
-    gptjax.train(tuning("reward", base, pairs, judge))
+    gptjax.export(gptjax.train(tuning("reward", base, pairs, "other")).path, judge)
     with pytest.raises(UserError, match="the reward model, has changed"):
         gptjax.train(config)
 
@@ -170,6 +175,15 @@ def test_lora_serves_pretraining_too(trained_run, corpus):
     )
 
 
+def test_an_objective_cannot_lose_the_starting_weights(trained_run, corpus):
+    class Nested(Pretrain):
+        def init(self, key):
+            return {"gpt": super().init(key)}
+
+    with pytest.raises(UserError, match="at the top of the objective"):
+        gptjax.train(replace(small_config(corpus), init=str(trained_run)), make_objective=Nested)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -179,6 +193,9 @@ def test_lora_serves_pretraining_too(trained_run, corpus):
         (["--config=grpo", "--init=BASE", "--data.path=PAIRS"], "GRPO needs a reward"),
         (["--config=grpo", "--init=BASE", "--grpo.reward_model=BASE"], "is not a reward model"),
         (["--config=grpo", "--init=BASE", "--grpo.group_size=5"], "multiple of grpo.group_size"),
+        (["--config=grpo", "--dry_run"], "nothing to prepare or plan"),
+        (["--config=grpo", "--init=BASE", "--data.val_path=PAIRS"], "needs a --data.path"),
+        (["--config=sft", "--dpo.beta=1"], "dpo.beta has no effect without --config=dpo"),
         (["--config=grpo", "--grpo.group_size=1"], "2 or more"),
         (["--config=grpo", "--grpo.temperature=0"], "above 0"),
     ],
@@ -202,7 +219,7 @@ def test_a_reward_function_gets_the_record_and_its_faults_are_named(base):
 def test_a_reward_is_known_by_its_source_and_what_that_uses():
     source = (
         "from gptjax.config import *\nBONUS = {'a': 1}\nWORDS = ['x']\n"
-        "def helper(answer): return len(answer)\n"
+        "import functools\n@functools.cache\ndef helper(answer): return len(answer)\n"
         "def reward(answer, record): return sum(helper(answer) + BONUS[w] for w in WORDS)\n"
         "config = Config(seed=1, grpo=GrpoConfig(reward))\n"
     )
@@ -212,3 +229,12 @@ def test_a_reward_is_known_by_its_source_and_what_that_uses():
         Path(f"{i}.py").write_text(text)
         names.append(describe_function(load_config(f"{i}.py").grpo.reward))
     assert names[0] == names[1] and len(set(names)) == 5
+
+    class Has:
+        def __init__(self, word):
+            self.word = word
+
+        def __call__(self, answer, record):
+            return self.word in answer
+
+    assert describe_function(Has("a")) == describe_function(Has("a")) != describe_function(Has("b"))

@@ -50,6 +50,9 @@ def _talk(lm: LanguageModel, flags: Flags) -> None:
     for message in _messages(is_typed):
         if message.strip() == "/quit":
             return
+        if message.strip() == "/help":
+            print(HELP, file=sys.stderr)
+            continue
         if message.strip() == "/clear":
             conversation = lm.conversation(flags.system)
             continue
@@ -72,6 +75,12 @@ def _messages(is_typed: bool) -> Iterator[str]:
             line = input(("  " if lines else "> ") if is_typed else "")
         except EOFError:
             break
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            print(f"\n{HELP}", file=sys.stderr)
+            lines = []
+            continue
         except UnicodeDecodeError as error:
             raise UserError(f"The input is not {error.encoding} text.") from error
         lines.append(line.removesuffix("\r").removeprefix("\ufeff"))

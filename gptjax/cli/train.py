@@ -72,4 +72,5 @@ def _sample(lm: LanguageModel, config: Config) -> str:
     assert lm.source
     with (lm.source.folder / VALIDATION_FILE).open("rb") as lines:
         chat = chats.prompt(json.loads(lines.readline()))
+    chat = chat[: 1 + [message["role"] for message in chat].index("user")]
     return f"> {chat[-1]['content']}\n{lm.chat(chat, max_new_tokens=length, temperature=0)}"

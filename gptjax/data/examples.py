@@ -119,9 +119,14 @@ def prepare_examples(
     if val_keys is None and not (first and held_out.items()) and len(first) < TOKENIZER_RECORDS:
         first, held_out = _split_few(list(items(data.path)), data)
     require(first, f"There is nothing to train on in {data.path} but what is in {data.val_path}.")
+    if not reading.keeps_items and (unread := chats.unread_fields(first[0].record)):
+        log.warning(f"These fields are not read: {', '.join(unread[:30])}.")
     template = ChatTemplate(_tokenizer(config, first), TRAINING_DATE)
 
     digest = hashlib.sha256(repr(sorted(template.tokenizer.files.items())).encode())
+
+    train: list[Example] = []
+    train_items: list[Item] = []
 
     def encoded(items: Iterator[Item], budget: int | None) -> Iterator[tuple[Item, Example]]:
         tokens = 0
@@ -131,17 +136,20 @@ def prepare_examples(
                     tokens += len(text.ids)
                     digest.update(np.concatenate([[len(text.ids)], *text[:2]], dtype="<i8").data)
                 if budget and tokens > budget:
+                    require(train, f"data.max_tokens={budget} is less than the first record has.")
                     return
                 if example:
                     digest.update(repr(item.record).encode() if reading.keeps_items else b";")
                     yield item, example
 
-    train, train_items = [], []
     for item, example in encoded(itertools.chain(first, rest), data.max_tokens):
         train.append(example)
         train_items += [item] * reading.keeps_items
     digest.update(b"validation")
-    val = dict(enumerate(encoded(iter(held_out.items()), None))).values()
+    val = list(encoded(iter(held_out.items()), None))
+    if held_out.spare > len(train) / 100 and not (data.val_path or given):
+        reason = "are held out, but past data.val_bytes: a lower --data.val_fraction trains on them"
+        notes[reason] = held_out.spare
     reasons = [f"{count:,} {reading.noun} {reason}." for reason, count in notes.items()]
     for name, found in (("train", train), ("validate", val)):
         require(found, " ".join([f"No {reading.noun} are left to {name} on.", *reasons]))
@@ -181,8 +189,8 @@ def _items(records: Iterable[Placed], reading: Reading) -> Iterator[Item]:
 
 
 def _key(item: Item) -> float:
-    """Between 0 and 1, from what the user says. So each stage holds out the same prompts."""
-    said = "\0".join(m["content"].strip() for m in item.chats[0] if m["role"] == "user")
+    """Between 0 and 1, from the first prompt. So every stage holds out the same chats, whole."""
+    said = next(m["content"].strip() for m in item.chats[0] if m["role"] == "user")
     return int.from_bytes(hashlib.sha256(said.encode()).digest()[:6]) / 2**48
 
 
@@ -191,6 +199,7 @@ class _Sample:
 
     def __init__(self, most_bytes: int) -> None:
         self._room, self._arrivals = most_bytes, itertools.count()
+        self.spare = 0
         self._heap: list[tuple[float, int, int, Item]] = []
 
     def offer(self, item: Item) -> float:
@@ -199,6 +208,7 @@ class _Sample:
         self._room -= size
         while self._room < 0 and len(self._heap) > 1:
             self._room += heapq.heappop(self._heap)[2]
+            self.spare += 1
         return key
 
     def items(self) -> list[Item]:
@@ -212,7 +222,7 @@ def _split_few(items: list[Item], data: DataConfig) -> tuple[list[Item], _Sample
         if _key(item) == lowest:
             held_out.offer(item)
     train = [item for item in items if _key(item) != lowest]
-    require(train, f"{data.path} has only one prompt, and one must be held out. Add more.")
+    require(train, f"{data.path} has only one first prompt. Add more, or pass --data.val_path.")
     return train, held_out
 
 

@@ -15,8 +15,8 @@ from gptjax.errors import UserError
 from gptjax.tokenizer.template import ChatTemplate, Message, Turn
 
 Notes = collections.Counter[str]
-CHARACTERS_PER_TOKEN = 64  # More than any text has. A prompt far past the window is not encoded.
-EMPTY = "were left out: a prompt or the answer is empty"
+EMPTY = "were left out: the prompt or an answer is empty, or is marked as not to be learned"
+ALTERED = "lose part of an answer to the model's chat template, such as its reasoning"
 TOO_LONG = "were left out: no token of an answer fits in {} tokens (--model.context)"
 CUT = "were cut short at {} tokens (--model.context)"
 
@@ -35,50 +35,58 @@ class Chats:
     def encode(
         self, items: list[Item], template: ChatTemplate, notes: Notes
     ) -> list[Example | None]:
-        turns = [list(self._turns(item, template)) for item in items]
-        encoded = iter(template.encode_turns([turn for each in turns for turn in each if turn]))
-        examples: list[Example | None] = []
-        for each in turns:
-            answers = [next(encoded) for turn in each if turn]
-            example = self._example(answers)
-            scored = sum(len(text.scored) for text in example)
-            if not example:
-                notes[TOO_LONG.format(self.window) if each else EMPTY] += 1
-            elif None in each or scored < sum(len(answer) for _, answer in answers):
-                notes[CUT.format(self.window)] += 1
-            examples.append(example or None)
-        return examples
+        """An answer of every chat at a time, so that nothing far past the window is encoded."""
+        examples: list[Example] = [()] * len(items)
+        waiting = {i: _answers(item.chats[0]) for i, item in enumerate(items)}
+        altered, full = set(), set()
+        while waiting:
+            turns = {}
+            for i, answers in waiting.items():
+                if chat := next(answers, None):
+                    with _named(items[i]):
+                        turns[i] = template.turn(chat)
+                    if not template.is_intact(turns[i], chat[-1]):
+                        altered.add(i)
+            for i, ids in zip(turns, template.encode_turns([*turns.values()]), strict=True):
+                examples[i], is_whole = self._extended(examples[i], *ids)
+                if not is_whole:
+                    full.add(i)
+            waiting = {i: waiting[i] for i in turns if i not in full}
+        for i, example in enumerate(examples):
+            if i in full:
+                notes[(CUT if example else TOO_LONG).format(self.window)] += 1
+            elif i in altered or not example:
+                notes[ALTERED if example else EMPTY] += 1
+        return [example or None for example in examples]
 
-    def _turns(self, item: Item, template: ChatTemplate) -> Iterator[Turn | None]:
-        """They end with None if the chat goes on far past the window."""
-        messages, is_asked = item.chats[0], False
-        for i, message in enumerate(messages):
-            is_said = bool(message["content"].strip())
-            is_asked |= is_said and message["role"] == "user"
-            if is_asked and is_said and message["role"] == "assistant" and "weight" not in message:
-                with _named(item):
-                    turn = template.turn(messages[: i + 1])
-                if len(turn.prompt) > CHARACTERS_PER_TOKEN * self.window:
-                    yield None
-                    return
-                yield turn
+    def _extended(
+        self, texts: Example, prompt: list[int], answer: list[int]
+    ) -> tuple[Example, bool]:
+        """With as much of the answer as fits, and whether that is all of it.
 
-    def _example(self, answers: list[tuple[list[int], list[int]]]) -> Example:
-        """One text, unless the template rewrites earlier turns. Then as many as fit a row."""
-        texts: Example = ()
-        for prompt, answer in answers:
-            if len(prompt) > self.window:
-                break
-            text, kept = _text(prompt, answer[: self.window + 1 - len(prompt)]), texts
-            if texts and shared_length(texts[-1].ids, text.ids[: len(prompt)]) == len(
-                texts[-1].ids
-            ):
-                text = text._replace(scored=np.concatenate([texts[-1].scored, text.scored]))
-                kept = texts[:-1]
-            if not _fits((*kept, text), self.window):
-                break
-            texts = (*kept, text)
-        return texts
+        A chat stays one text, unless the template rewrites earlier turns.
+        """
+        room = self.window + 1 - len(prompt)
+        if room < 1:
+            return texts, False
+        text, kept = _text(prompt, answer[:room]), texts
+        if texts and shared_length(texts[-1].ids, text.ids[: len(prompt)]) == len(texts[-1].ids):
+            text = text._replace(scored=np.concatenate([texts[-1].scored, text.scored]))
+            kept = texts[:-1]
+        if not _fits((*kept, text), self.window):
+            return texts, False
+        return (*kept, text), len(answer) <= room
+
+
+def _answers(messages: list[Message]) -> Iterator[list[Message]]:
+    """The chat up to each answer that is to be learned."""
+    is_asked = False
+    for i, message in enumerate(messages):
+        is_said = bool(message["content"].strip())
+        if message["role"] == "user":
+            is_asked = is_said
+        if is_asked and is_said and message["role"] == "assistant" and "weight" not in message:
+            yield messages[: i + 1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,12 +128,14 @@ class Pairs:
         # Tokens that the answers begin with alike weigh the same on both sides, and cancel.
         shared = shared_length(*both)
         room, tails = self.window - shared, [len(ids) - shared for ids in both]
-        if _is_empty(item.chats[0]) or not item.chats[0][-1]["content"].strip():
+        if _is_empty(item.chats[0]) or not all(chat[-1]["content"].strip() for chat in item.chats):
             notes[EMPTY] += 1
         elif not any(tails):
             notes["were left out: chosen and rejected are the same"] += 1
         elif room < 4:
-            notes[TOO_LONG.format(self.window)] += 1
+            notes[
+                f"were left out: they do not differ within {self.window} tokens (--model.context)"
+            ] += 1
         else:
             if sum(tails) > room:
                 notes[CUT.format(self.window)] += 1

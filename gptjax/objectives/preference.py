@@ -26,32 +26,30 @@ class Preference(OnChats, abc.ABC):
     ) -> PerTarget:
         """An answer's reward is the sum over its targets."""
 
-    def margins(
-        self, params: Params, frozen: Params, rows: Rows, dropout_key: jax.Array | None = None
-    ) -> jax.Array:
-        """Of each pair in each row. The weights are 1 for chosen and -1 for rejected."""
-        signed = self.rewards(params, frozen, rows, dropout_key) * rows.weights
-        by_pair = functools.partial(jax.ops.segment_sum, num_segments=signed.shape[1])
-        return jax.vmap(by_pair)(signed, rows.owners)
-
     def loss(
         self, params: Params, frozen: Params, batch: Rows, dropout_key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        losses = -jax.nn.log_sigmoid(self.margins(params, frozen, batch, dropout_key))
-        is_pair = _is_pair(batch)
-        return jnp.where(is_pair, losses, 0).sum(), is_pair.sum(dtype=jnp.float32)
+        margins, is_pair = _margins(self.rewards(params, frozen, batch, dropout_key), batch)
+        losses = jnp.where(is_pair, -jax.nn.log_sigmoid(margins), 0)
+        return losses.sum(), is_pair.sum(dtype=jnp.float32)
 
     def validate(self, params: Params, frozen: Params, mesh: Mesh) -> dict[str, float]:
-        margins = self._margins((params, frozen), self.val_rows, mesh)[_is_pair(self.val_rows)]
+        rows = self.val_rows
+        rewards = self._rewards((params, frozen), rows, mesh)
+        by_row, is_pair = jax.device_get(jax.jit(_margins)(rewards, rows))
+        margins = by_row[is_pair]
         return {
             "val_loss": mean(np.logaddexp(0, -margins)),
             "val_accuracy": mean((np.sign(margins) + 1) / 2),  # A tie counts as a guess.
             "val_margin": mean(margins),
+            "val_chosen": float(rewards[rows.weights > 0].sum()) / len(margins),
         }
 
     @functools.cached_property
-    def _margins(self) -> RowRunner:
-        return RowRunner(lambda both, rows: self.margins(both[0], both[1], rows), self.rows_at_once)
+    def _rewards(self) -> RowRunner:
+        return RowRunner(
+            lambda both, rows: self.rewards(both[0], both[1], rows, None), self.rows_at_once
+        )
 
 
 class Reward(Preference):
@@ -75,6 +73,8 @@ class Dpo(Preference):
         return self.config.dpo.beta * (now - before)
 
 
-def _is_pair(rows: Rows) -> np.ndarray:
-    pairs = ((rows.owners + 1) * rows.is_scored).max(axis=1, keepdims=True)
-    return pairs > np.arange(rows.owners.shape[1])
+def _margins(rewards: PerTarget, rows: Rows) -> tuple[jax.Array, jax.Array]:
+    """Of each place for a pair in each row, and whether there is a pair in that place."""
+    by_pair = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=rewards.shape[1]))
+    # The weights are 1 for the chosen answer and -1 for the rejected one.
+    return by_pair(rewards * rows.weights, rows.owners), by_pair(abs(rows.weights), rows.owners) > 0

@@ -28,7 +28,7 @@ MAY_CHANGE = (
     "train.keep",
 )
 # These matter only through the tokens they lead to, so a corpus can be moved or saved anew.
-MAKE_TOKENS = ("data.", "tokenizer.")
+MAKE_TOKENS = ("data.", "tokenizer.", "grpo.reward_model")
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,8 @@ def differences(run: Run, saved: Manifest, wanted: Manifest) -> list[str]:
     old, new = saved.config.flat(), wanted.config.flat()
     same_tokens = saved.fingerprint == wanted.fingerprint
     ignored = MAY_CHANGE + (MAKE_TOKENS if same_tokens else ("model.vocab_size",))
+    if saved.init_version and saved.init_version == wanted.init_version:
+        ignored += ("init",)
     # An extension that has saved nothing yet can be taken back.
     step = run.latest_step()
     if new["train.steps"] >= (step if step in saved.extended_at else old["train.steps"]):
@@ -88,7 +90,12 @@ def _continued(run: Run, wanted: Manifest) -> Manifest:
             f"Extending the run to {wanted.config.train.last_step:,} steps. The checkpoint of step "
             f"{step:,} is kept for good, and the learning rate warms up again."
         )
-    return dataclasses.replace(wanted, extended_at=extended_at)
+    if saved.init_version not in (None, wanted.init_version):
+        log.warning(
+            f"{wanted.config.init} has changed since this run began, and the run goes on with what "
+            "it was then. To start from what it is now, pick another --out."
+        )
+    return dataclasses.replace(wanted, extended_at=extended_at, init_version=saved.init_version)
 
 
 def _manifest(run: Run) -> Manifest | None:

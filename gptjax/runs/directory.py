@@ -29,6 +29,8 @@ class Manifest:
     objective: str
     extended_at: tuple[int, ...] = ()
     """The steps from which the run went on with a larger `train.steps`."""
+    init_version: str | None = None
+    """Of the weights that it started from."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +70,8 @@ class Run:
             require(values.pop("format") <= FORMAT, "it needs a newer gptjax")
             facts = values.pop("fingerprint"), values.pop("objective")
             extended_at = tuple(values.pop("extended_at"))
-            return Manifest(Config.from_dict(values), *facts, extended_at)
+            init_version = values.pop("init_version", None)
+            return Manifest(Config.from_dict(values), *facts, extended_at, init_version)
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"Cannot read {self.name}/config.json: {first_line(error)}") from error
 

@@ -29,6 +29,7 @@ BUILT_IN = (
 # these. They are half characters, which no valid text holds.
 FENCE = "\ud800"
 FENCED = re.compile(f"{FENCE}(\\d+){FENCE}")
+REMEMBERED_CHARACTERS = 2**22
 
 
 class Turn(NamedTuple):
@@ -52,6 +53,8 @@ class ChatTemplate:
         begin = "".join(self._names.get(i, "") for i in tokenizer.prefix_ids)
         source = tokenizer.chat_template or (begin and f"{{{{ {begin!r} }}}}") + BUILT_IN
         self._template = _compile(source, today)
+        self._known: dict[str, list[int]] = {}
+        self._known_characters = 0
 
         self.tokenizer = copy.copy(tokenizer)
         """With this template, and with the token that ends an answer among its `stop_ids`."""
@@ -85,10 +88,15 @@ class ChatTemplate:
         turn = Turn(self.render(messages[:-1], is_prompt=True), self.render(messages))
         require(
             turn.whole.startswith(turn.prompt),
-            "The model's chat template does not put an answer after its own prompt, so it cannot "
+            "The model's chat template does not put this answer after its own prompt, so it cannot "
             f"be trained on. Give the model another {TEMPLATE_FILE}.",
         )
         return turn
+
+    def is_intact(self, turn: Turn, answer: Message) -> bool:
+        """Whether the template kept all of an answer but its spaces."""
+        kept, said = turn.whole[len(turn.prompt) :], self._fenced(answer["content"])
+        return "".join(said.split()) in "".join(kept.split())
 
     def encode_turns(self, turns: Sequence[Turn]) -> list[tuple[list[int], list[int]]]:
         """The very ids that `prompt_ids` gives, and those of the answer up to its end token."""
@@ -103,13 +111,17 @@ class ChatTemplate:
         return pairs
 
     def encode(self, rendered: Sequence[str], is_start: bool = True) -> list[list[int]]:
-        """Text that recurs between special tokens, such as a system prompt, is encoded once."""
+        """Text that recurs between special tokens, such as an earlier turn, is encoded once."""
         split = [self._split(text) for text in rendered]
         firsts = list({parts[0] for parts in split})
-        others = list({text for parts in split for text in parts[2::2]})
+        if self._known_characters > REMEMBERED_CHARACTERS:
+            self._known, self._known_characters = {}, 0
+        other = self._known
+        others = list({text for parts in split for text in parts[2::2] if text not in other})
+        self._known_characters += sum(map(len, others))
         encode_first = self.tokenizer.encode_batch if is_start else self.tokenizer.encode_inner
         first = dict(zip(firsts, encode_first(self._unfenced(firsts)), strict=True))
-        other = dict(zip(others, self.tokenizer.encode_inner(self._unfenced(others)), strict=True))
+        other.update(zip(others, self.tokenizer.encode_inner(self._unfenced(others)), strict=True))
         encoded = []
         for parts in split:
             encoded.append([*first[parts[0]]])

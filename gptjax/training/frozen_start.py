@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from gptjax import lora
 from gptjax.config import LoraConfig
+from gptjax.errors import require
 from gptjax.objectives import Batch, Experience, Params
 
 
@@ -34,6 +35,10 @@ class FrozenStart:
     def init(self, key: jax.Array) -> Params:
         """With LoRA: the adapters, and whatever the objective adds to the model."""
         params = self.inner.init(key)
+        require(
+            not self.model_shapes or all(name in params for name in self.model_shapes),
+            "With --init, the GPT's parameters must be at the top of the objective's own.",
+        )
         if not self.config.rank:
             return params
         added = {name: x for name, x in params.items() if name not in self.model_shapes}

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import jax
 
 from gptjax import hosts
@@ -49,7 +50,9 @@ def train(
     _require_same_settings(config)
     if lesson := first_lesson(config):
         log.info("First, a small model to start from. It learns only the form of an answer.")
-        if (outcome := train(lesson)).signal:
+        with filelock.FileLock(f"{lesson.out}.{jax.process_index()}.lock"):  # Others may want it.
+            outcome = train(lesson)
+        if outcome.signal:
             return outcome
         config = dataclasses.replace(config, init=lesson.out)
     config, base = hosts.together(lambda: starting_point(config))
@@ -63,7 +66,8 @@ def train(
         f"The text in {config.data.path} is not the same on all the hosts.",
     )
     job = Job(config, base, hardware, data, make_objective)
-    manifest = Manifest(job.config, data.fingerprint, type(job.objective.inner).__name__)
+    objective, version = type(job.objective.inner).__name__, base.version if base else None
+    manifest = Manifest(job.config, data.fingerprint, objective, init_version=version)
     with (
         _shared_run(manifest, name, data) as run,
         jax.set_mesh(hardware.layout.mesh),

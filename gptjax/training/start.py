@@ -26,7 +26,16 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
     ):
         grpo = dataclasses.replace(config.grpo, reward=largest.names_the_largest)
         config = dataclasses.replace(config, grpo=grpo)
+    _note_unused_settings(config)
+    require(
+        config.data.path or not config.data.val_path,
+        "data.val_path needs a --data.path to train on.",
+    )
     if not config.init:
+        require(
+            not first_lesson(config),
+            "The built-in task has nothing to prepare or plan: training makes its own small model.",
+        )
         require(not config.lora.rank, "LoRA adapts a trained model. Name one with --init=MODEL.")
         has_tokenizer = config.tokenizer.kind or config.tokenizer.path
         require(
@@ -35,6 +44,10 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
         )
         return config, None
     base = SavedModel.find(config.init)
+    require(
+        objective == "reward" or not base.is_reward_model,
+        f"{config.init} is a reward model, which cannot write. Start from the one it was made of.",
+    )
     log.info(f"The architecture and the tokenizer are those of {config.init}.")
     if not base.run and config.optim.lr > (1e-2 if config.lora.rank else 1e-3):
         log.warning(
@@ -51,6 +64,16 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
         model=dataclasses.replace(base.config, dropout=config.model.dropout),
         train=dataclasses.replace(config.train, window=window),
     ), base
+
+
+def _note_unused_settings(config: Config) -> None:
+    objective, defaults = config.train.objective, Config().flat()
+    needs = {f"{name}.": f"--config={name}" for name in ("dpo", "grpo") if name != objective}
+    needs |= {} if config.lora.rank else {"lora.": "--lora.rank"}
+    for key, value in config.flat().items():
+        for section, flag in needs.items():
+            if key.startswith(section) and value != defaults[key]:
+                log.warning(f"{key} has no effect without {flag}.")
 
 
 def first_lesson(config: Config) -> Config | None:
