@@ -1,15 +1,17 @@
-"""What version 0.2.0 stored in fixtures/format1. Never make these files again."""
+"""What 0.2.0 stored in fixtures/format1, and 0.4.0 in format2. Never make these files again."""
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from chat_helpers import jsonl, tuning
 from helpers import change, needs_cpu, small_config
 
 import gptjax
-from gptjax.config import DataConfig, TokenizerConfig
+from gptjax.config import DataConfig, LoraConfig, TokenizerConfig
 from gptjax.data.prepare import Tokens, prepare
 
 FIXTURE = Path(__file__).parent / "fixtures/format1"
@@ -39,3 +41,18 @@ def test_token_files_of_format_1_open():
     assert stored.fingerprint == fresh.fingerprint and np.array_equal(stored.train, fresh.train)
     text = stored.tokenizer.decode(stored.train) + stored.val[0]
     assert text == (FIXTURE / "story.txt").read_text(encoding="utf-8")
+
+
+@needs_cpu
+def test_a_lora_run_of_format_2_opens_and_resumes(caplog):
+    stored = FIXTURE.parent / "format2"
+    expected, lm = json.loads((stored / "expected.json").read_bytes()), gptjax.load(stored / "run")
+    ids = lm.template.prompt_ids([{"role": "user", "content": "a"}])
+    logits = lm.model.apply({"params": lm.params}, np.array([ids]))
+    np.testing.assert_allclose(logits[0, -1, :8], expected["logits"], atol=1e-5)
+    shutil.copytree(stored / "run", "run")
+    shutil.copy("run/chat_template.jinja", shutil.copytree(FIXTURE / "run", "base"))
+    config = tuning("sft", "base", jsonl("chats.jsonl", expected["records"]), steps=8)
+    outcome = gptjax.train(replace(config, lora=LoraConfig(rank=2)))
+    assert "Resuming from step 4" in caplog.text
+    assert outcome.metrics["val_loss"] == pytest.approx(expected["last_val_loss"], abs=1e-4)

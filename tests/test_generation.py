@@ -12,6 +12,7 @@ import gptjax
 from gptjax.config import TokenizerConfig
 from gptjax.errors import UserError
 from gptjax.generation.continuation import Continuation
+from gptjax.generation.decoder import Decoder
 from gptjax.generation.sampling import Dials, Options, next_token, probabilities
 from gptjax.huggingface.tokenizer import tokenizer_files
 from gptjax.tokenizer import load_tokenizer, train_tokenizer
@@ -244,3 +245,17 @@ def test_characters_in_bytes_stream_through_a_tokenizer_json(bpe):
 
 def test_a_character_cut_by_the_length_limit_is_dropped(bpe):
     assert fed_one_by_one(bpe, bpe.encode("聪明"), max_new_tokens=5) == ("聪", "length")
+
+
+def test_shedding_rows_that_have_ended_changes_no_text():
+    lm, texts = random_lm(), []
+    for sheds in (False, True):
+        rows = [
+            Continuation(lm.tokenizer, [i, 1], Options(30 if i in (3, 9) else 2), np.uint64([i, 0]))
+            for i in range(16)
+        ]
+        decoder = Decoder(lm.model, 40, sheds=sheds)
+        list(decoder.extend(lm.params, rows, Options()))
+        assert any(key[0].__name__ == "_only" for key in decoder._programs) == sheds
+        texts.append([row.text for row in rows])
+    assert texts[0] == texts[1] and len(texts[0][9]) == 30

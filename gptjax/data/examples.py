@@ -68,6 +68,8 @@ class Examples:
     fingerprint: str
     width: int
     seed: int
+    judge: Any = None
+    """The `SavedModel` that rewards answers to these prompts, if one does."""
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -46,8 +46,14 @@ class Memory:
 class Decoder:
     """Drives `steps`, compiling each once for every bucket of sizes."""
 
-    def __init__(self, model: GPT, vocab_size: int, mesh: Mesh | None = None) -> None:
-        """Ids from `vocab_size` up, which a padded model may have, are never drawn."""
+    def __init__(
+        self, model: GPT, vocab_size: int, mesh: Mesh | None = None, sheds: bool = False
+    ) -> None:
+        """Ids from `vocab_size` up, which a padded model may have, are never drawn.
+
+        One that `sheds` rows that have ended compiles more, which pays over many batches.
+        """
+        self._sheds = sheds
         self._model, self._vocab_size, self._mesh = model, vocab_size, mesh
         self._programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._compile_seconds = 0.0
@@ -89,6 +95,11 @@ class Decoder:
             left = np.minimum([row.tokens_left for row in rows], context - used)
             if not left.any():
                 return
+            if self._sheds and len(rows) >= 16 and np.count_nonzero(left) <= len(rows) // 4:
+                kept = np.argsort(left == 0, stable=True)[: len(rows) // 4]
+                state, dials = self._call(_only, state, kept), Dials.of(options, len(kept))
+                rows, starts = [rows[i] for i in kept], [starts[i] for i in kept]
+                continue
             if memory:
                 memory.take()
             furthest, goal = used[left > 0].max(), (used + left)[left > 0].max()
@@ -191,6 +202,10 @@ def _settled(function: functools.partial[Any]) -> Callable[..., Any]:
 
     settled.__name__ = function.func.__name__
     return settled
+
+
+def _only(_: GPT, state: State, rows: jax.Array) -> State:
+    return jax.tree.map(lambda x: x[rows], state)
 
 
 def _slots(cache: Cache) -> int:

@@ -115,7 +115,7 @@ class Grpo(OnChats):
 
     @functools.cached_property
     def _rollouts(self) -> Rollouts:
-        return Rollouts(self.model, self.examples.tokenizer, self.config)
+        return Rollouts(self.model, self.examples, self.config)
 
     @functools.cached_property
     def _run_log_probs(self) -> RowRunner:

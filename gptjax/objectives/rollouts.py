@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from gptjax import hosts
 from gptjax.config import Config
-from gptjax.data.examples import Item
+from gptjax.data.examples import Examples, Item
 from gptjax.data.rows import Example, Text
 from gptjax.data.tables import with_numbers
 from gptjax.errors import UserError, first_line, require, where_raised
@@ -19,8 +19,7 @@ from gptjax.generation.decoder import Decoder
 from gptjax.generation.sampling import Options
 from gptjax.model import GPT
 from gptjax.objectives import Params
-from gptjax.reward_model import RewardModel, find_reward_model
-from gptjax.tokenizer import Tokenizer
+from gptjax.reward_model import RewardModel
 from gptjax.weights import Weights
 
 
@@ -33,8 +32,9 @@ class Rollout(NamedTuple):
 
 
 class Rollouts:
-    def __init__(self, model: GPT, tokenizer: Tokenizer, config: Config) -> None:
-        self._model, self._tokenizer, self._config = model.clone(kernel="plain"), tokenizer, config
+    def __init__(self, model: GPT, examples: Examples, config: Config) -> None:
+        self._model, self._config = model.clone(kernel="plain"), config
+        self._tokenizer, self._saved_judge = examples.tokenizer, examples.judge
         self._options = Options(config.grpo.max_new_tokens, temperature=config.grpo.temperature)
         self._decoder: Decoder | None = None
         self._judge: RewardModel | None = None
@@ -63,7 +63,8 @@ class Rollouts:
         return rollouts
 
     def _decode(self, params: Params, rows: list[Continuation], mesh: Mesh) -> None:
-        self._decoder = self._decoder or Decoder(self._model, self._tokenizer.vocab_size, mesh)
+        vocab_size = self._tokenizer.vocab_size
+        self._decoder = self._decoder or Decoder(self._model, vocab_size, mesh, sheds=True)
         arranged, size = Weights(params).arranged(), self._config.train.batch_size
         for first in range(0, len(rows), size):
             batch = rows[first : first + size]
@@ -73,12 +74,10 @@ class Rollouts:
                 pass
 
     def _rewards(self, answers: list[tuple[Item, str]], mesh: Mesh) -> list[float]:
-        config = self._config
-        if not config.grpo.reward_model:  # The lead alone asks, or hosts might disagree.
+        if not self._saved_judge:  # The lead alone asks, or hosts might disagree.
             return hosts.from_lead(lambda: [self._by_function(*each) for each in answers])
-        if self._judge is None:
-            saved = find_reward_model(config.grpo.reward_model)
-            self._judge = RewardModel(saved, config.train.precision, mesh)
+        precision = self._config.train.precision
+        self._judge = self._judge or RewardModel(self._saved_judge, precision, mesh)
         return self._judge.score(
             [[*item.chats[0], {"role": "assistant", "content": text}] for item, text in answers]
         )

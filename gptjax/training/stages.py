@@ -75,7 +75,7 @@ def _prompts(config: Config) -> Examples:
     if not judge:
         return examples
     both = hashlib.sha256(f"{examples.fingerprint} {judge.version}".encode())
-    return dataclasses.replace(examples, fingerprint=both.hexdigest())
+    return dataclasses.replace(examples, fingerprint=both.hexdigest(), judge=judge)
 
 
 def _on_each_host(prepare: Callable[[Config], Examples]) -> Callable[[Config], Data]:
