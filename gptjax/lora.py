@@ -13,8 +13,9 @@ Params = Any
 def new_adapters(shapes: Params, rank: int, key: jax.Array) -> Params:
     """B starts at zero, so the model starts as it was."""
     kernels = {path[:-1]: x.shape for path, x in flatten_dict(shapes).items() if "kernel" in path}
-    # One draw for all, which compiles far sooner than one each.
+    # One draw for all compiles far sooner, as long as XLA does not copy it into each slice.
     draws = jax.random.uniform(key, (sum(n for n, _ in kernels.values()), rank), minval=-1)
+    draws = jax.lax.optimization_barrier(draws)
     adapters, start = {}, 0
     for path, (inputs, outputs) in kernels.items():
         adapters[*path, "lora_a"] = draws[start : start + inputs] / math.sqrt(inputs)
