@@ -126,7 +126,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("instructions.json"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=6, help="How many to time. An even number.")
-    parser.add_argument("--compile", action="store_true", help="Give the peer torch.compile.")
+    parser.add_argument(
+        "--compile", action="store_true", help="Only the peer's last way, compiled."
+    )
     parser.add_argument("--python", default=sys.executable, help="The interpreter for gptjax.")
     parser.add_argument("--way", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -144,9 +146,13 @@ def main() -> None:
 
     heading(f"{options.objective}, {options.model}", "Contestant", "Records a second", "Ratio")
     row("gptjax", f"{(our_speed := speed(options.python, 'gptjax')):.2f}", "")
-    for way in WAYS[options.objective]:
+    for way in [*WAYS[options.objective]][-1 if options.compile else 0 :]:
         theirs = speed(sys.executable, way)
-        row(f"TRL, {way}", f"{theirs:.2f}", f"{our_speed / theirs:.2f}")
+        row(
+            f"TRL, {way}{', compiled' * options.compile}",
+            f"{theirs:.2f}",
+            f"{our_speed / theirs:.2f}",
+        )
 
 
 if __name__ == "__main__":

@@ -81,8 +81,8 @@ class SavedModel:
     @functools.cached_property
     def version(self) -> str:
         """Tells these weights from others, wherever they have been moved to."""
-        if self.run:
-            return f"step {self.step}, loss {self.run.val_losses().get(self.step or 0)}"
+        if self.run:  # Two runs never reach the very same loss.
+            return f"step {self.step}, loss {self.run.val_losses().get(self.step or 0, self.name)}"
         if self.name != str(self.folder.resolve()):
             return self.folder.name  # The Hub's commit.
         return " ".join(map(fingerprint, sorted(self.folder.glob("model*.safetensors"))))
