@@ -55,8 +55,11 @@ def decode(folder: str, prompt: str, batch: int, tokens: int, mode: str) -> Resu
     else:
         lm = gptjax.load(folder, "bfloat16" if mode == "bfloat16" else "float32")
 
+    # They differ, since copies of one prompt would be read only once.
+    prompts = [f"{row} {prompt.partition(' ')[2]}" for row in range(200, 200 + batch)]
+
     def generate() -> None:
-        texts = lm.generate([prompt] * batch, max_new_tokens=tokens, temperature=0)
+        texts = lm.generate(prompts, max_new_tokens=tokens, temperature=0)
         assert all(len(text.split()) == tokens for text in texts), "A text ended early."
 
     return decoding_speed(generate, batch, tokens)

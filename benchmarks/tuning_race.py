@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from contest import heading, row
 
 from gptjax.config import DataConfig, LoraConfig, load_config
@@ -106,7 +107,9 @@ def peer(options: argparse.Namespace, out: str) -> float:
     trainer.add_callback(Clock())
     trainer.train()
     records_a_step = arguments.train_batch_size * len(records) / len(trainer.train_dataset)
-    return records_a_step * options.steps / (ends[-1] - ends[WARM_UP_STEPS - 1])
+    seconds = np.diff(ends[WARM_UP_STEPS - 1 :])
+    steady = seconds[seconds < 3 * np.median(seconds)]  # A new length may be compiled again.
+    return records_a_step / steady.mean()
 
 
 def _spread_the_batches(trainer: Any, steps: int) -> None:
