@@ -120,7 +120,7 @@ def _bag_of_words_margins(known: list[Pair], test: list[Pair]) -> Any:
 
 def rlhf(options: argparse.Namespace) -> None:
     flags = [f"--init={options.runs / 'sft'}", f"--grpo.reward_model={options.runs / 'reward'}"]
-    flags += [f"--data.path={options.data}", LORA, "--optim.lr=3e-4", "--grpo.kl=0.5"]
+    flags += [f"--data.path={options.data}", LORA, "--optim.lr=3e-4"]
     flags += ["--train.steps=80", "--train.batch_size=32", "--grpo.max_new_tokens=48"]
     train("grpo", options.runs / "rlhf", *flags, "--train.eval_every=20", "--data.val_bytes=100000")
     count = len(held_out(options.runs / "rlhf"))

@@ -25,5 +25,5 @@ config = Config(
         save_every=25,
     ),
     optim=OptimConfig(lr=1e-4, weight_decay=0.0, warmup=0.05, schedule="linear"),
-    grpo=GrpoConfig(group_size=8, max_new_tokens=64, kl=0.04),
+    grpo=GrpoConfig(group_size=8, max_new_tokens=64),
 )

@@ -60,13 +60,13 @@ class GrpoConfig:
     """Optimiser updates on each step's answers."""
     clip: float = 0.2
     """A token's probability gains nothing by moving more than this share within a step."""
-    kl: float = 0.0
-    """Weight of the KL divergence from the starting model."""
+    kl: float | None = None
+    """Weight of the divergence from the starting model. None: 0.04, or 0.5 with a reward model."""
 
     def __post_init__(self) -> None:
         require_types(self, "grpo")
         require_positive(self, "grpo", "max_new_tokens", "temperature", "updates", "clip")
-        require(0 <= self.kl < math.inf, f"grpo.kl must be 0 or more, not {self.kl}.")
+        require(0 <= self.kl_weight < math.inf, f"grpo.kl must be 0 or more, not {self.kl}.")
         require(
             self.group_size > 1,
             f"grpo.group_size must be 2 or more, not {self.group_size}: answers are compared.",
@@ -75,3 +75,8 @@ class GrpoConfig:
             not (self.reward and self.reward_model),
             "Set either grpo.reward or grpo.reward_model, not both.",
         )
+
+    @property
+    def kl_weight(self) -> float:
+        # A reward model is right only near the answers that it has seen.
+        return (0.5 if self.reward_model else 0.04) if self.kl is None else self.kl

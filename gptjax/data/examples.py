@@ -121,7 +121,7 @@ def prepare_examples(
     if val_keys is None and not (first and held_out.items()) and len(first) < TOKENIZER_RECORDS:
         first, held_out = _split_few(list(items(data.path)), data)
     require(first, f"There is nothing to train on in {data.path} but what is in {data.val_path}.")
-    if not reading.keeps_items and (unread := chats.unread_fields(first[0].record)):
+    if not (given or reading.keeps_items) and (unread := chats.unread_fields(first[0].record)):
         log.warning(f"These fields are not read: {', '.join(unread[:30])}.")
     template = ChatTemplate(_tokenizer(config, first), TRAINING_DATE)
 

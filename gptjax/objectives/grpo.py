@@ -44,7 +44,7 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 class Grpo(OnChats):
     @property
     def uses_reference(self) -> bool:
-        return self.config.grpo.kl > 0
+        return self.config.grpo.kl_weight > 0
 
     @property
     def updates(self) -> int:
@@ -99,7 +99,7 @@ class Grpo(OnChats):
         clipped = jnp.clip(ratio, 1 - grpo.clip, 1 + grpo.clip)
         losses = -jnp.minimum(ratio * rows.weights, clipped * rows.weights)
         if in_reference is not None:  # An estimate of the divergence that is never negative.
-            losses += grpo.kl * (jnp.expm1(in_reference - log_p) - (in_reference - log_p))
+            losses += grpo.kl_weight * (jnp.expm1(in_reference - log_p) - (in_reference - log_p))
         return losses.sum(), jnp.sum(rows.is_scored, dtype=jnp.float32)
 
     def validate(self, params: Params, frozen: Params, mesh: Mesh) -> dict[str, float]:

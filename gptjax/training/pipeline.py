@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from gptjax import hosts
 from gptjax.compiling import keep_compiled_programs
 from gptjax.config import Config
 from gptjax.errors import require
+from gptjax.files import cache_folder
 from gptjax.precision import product_precision
 from gptjax.runs.claim import claim_run
 from gptjax.runs.directory import Manifest, Run
@@ -49,12 +51,9 @@ def train(
         keep_compiled_programs()
     _require_same_settings(config)
     if lesson := first_lesson(config):
-        log.info("First, a small model to start from. It learns only the form of an answer.")
-        with filelock.FileLock(f"{lesson.out}.{jax.process_index()}.lock"):  # Others may want it.
-            outcome = train(lesson)
-        if outcome.signal:
+        if (outcome := _train_in_cache(lesson)).signal:
             return outcome
-        config = dataclasses.replace(config, init=lesson.out)
+        config = dataclasses.replace(config, init=str(outcome.path))
     config, base = hosts.together(lambda: starting_point(config))
     hardware = Hardware.of(config, jax.devices())
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
@@ -80,6 +79,15 @@ def train(
         hosts.from_lead(run.publish)
         step, metrics = hosts.from_lead(lambda: (run.latest_step(), run.last_metrics()))
         return Outcome(run.name if run.store else run.path, step, metrics, signal)
+
+
+def _train_in_cache(lesson: Config) -> Outcome:
+    log.info("First, a small model to start from. It learns only the form of an answer.")
+    inputs = lesson.seed, lesson.model, lesson.train, lesson.optim
+    digest = hashlib.sha256(f"{inputs} {STAGES['sft'].prepare(lesson).fingerprint}".encode())
+    out = str(cache_folder("lessons") / digest.hexdigest()[:24])
+    with filelock.FileLock(f"{out}.{jax.process_index()}.lock"):  # Another command may want it.
+        return train(dataclasses.replace(lesson, out=out))
 
 
 def _require_same_settings(config: Config) -> None:

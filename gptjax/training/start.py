@@ -1,14 +1,11 @@
 """The model that training starts from, and what it changes in a config."""
 
 import dataclasses
-import hashlib
 import logging
 
-from gptjax import __version__
 from gptjax.config import Config, DataConfig, OptimConfig, TokenizerConfig, TrainConfig
 from gptjax.data import largest
 from gptjax.errors import require
-from gptjax.files import cache_folder
 from gptjax.model import GPTConfig
 from gptjax.saved_model import SavedModel
 
@@ -77,7 +74,7 @@ def _note_unused_settings(config: Config) -> None:
 
 
 def first_lesson(config: Config) -> Config | None:
-    """For GRPO with neither model nor data: a run in the cache that makes a model to start from.
+    """For GRPO with neither model nor data: a run that makes a model to start from.
 
     It learns to answer the built-in task with one of the four numbers, but not with which.
     """
@@ -102,6 +99,4 @@ def first_lesson(config: Config) -> Config | None:
         train=TrainConfig(400, 16, log_every=100, eval_every=400, save_every=400, objective="sft"),
         optim=OptimConfig(kind="muon", lr=0.006, schedule="linear", final_lr_ratio=0.0),
     )
-    name = hashlib.sha256(repr((__version__, lesson.flat())).encode()).hexdigest()[:24]
-    out = str(cache_folder("lessons") / name)
-    return dataclasses.replace(lesson, out=out, cluster=config.cluster, mesh=config.mesh)
+    return dataclasses.replace(lesson, cluster=config.cluster, mesh=config.mesh)
