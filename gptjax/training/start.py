@@ -86,17 +86,18 @@ def first_lesson(config: Config) -> Config | None:
         tokenizer=TokenizerConfig(kind="char"),
         model=GPTConfig(
             context=128,
-            n_layer=2,
+            n_layer=3,
             n_head=4,
             n_embd=64,
-            n_hidden=192,
+            n_hidden=64,
             norm="rms",
             positions="rotary",
             mlp="gated",
             bias=False,
             qk_norm=True,
+            init_std=0.08,  # From small weights, it is slow to learn to copy a number.
         ),
-        train=TrainConfig(400, 16, log_every=100, eval_every=400, save_every=400, objective="sft"),
+        train=TrainConfig(800, 16, log_every=100, eval_every=800, save_every=800, objective="sft"),
         optim=OptimConfig(kind="muon", lr=0.006, schedule="linear", final_lr_ratio=0.0),
     )
     return dataclasses.replace(lesson, cluster=config.cluster, mesh=config.mesh)
