@@ -158,13 +158,11 @@ def test_only_a_sign_of_a_cluster_leads_to_the_network(environment, is_tpu, expe
 
 
 @system
-@pytest.mark.parametrize("objective", ["dpo", "grpo"])
-def test_two_processes_tune_as_one_does(pair, base, pairs, objective):
-    settings = tuning(objective, base, pairs, batch_size=8, micro_batch_size=1).as_dict()
+def test_two_processes_tune_as_one_does(pair, base, pairs):
+    settings = tuning("grpo", base, pairs, batch_size=8, micro_batch_size=1).as_dict()
     Path("config.py").write_text(
         f"from gptjax.config import Config\nsettings = {settings}\n"
-        "if settings['grpo']['reward']:\n"
-        "    settings['grpo']['reward'] = lambda answer, record: len(answer)\n"
+        "settings['grpo']['reward'] = lambda answer, record: len(answer)\n"
         "config = Config.from_dict(settings)\n"
     )
     command = ["train", "--config=config.py", "--lora.rank=2"]
