@@ -160,7 +160,8 @@ def test_adapters_start_as_nothing_and_then_equal_the_merged_matrix():
     np.testing.assert_allclose(fresh[0], reference.forward(BASE, params, tokens[0]), atol=1e-4)
 
     adapters = jax.tree.map(lambda x: x + 0.05, jax.device_get(adapters))
-    logits = apply({"params": lora.attached(params, adapters, 3.0)}, tokens)
+    # JAX reads NumPy's arrays in the background, so wait before they are changed below.
+    logits = np.asarray(apply({"params": lora.attached(params, adapters, 3.0)}, tokens))
     for part, layers in adapters["block_0"].items():
         for name, pair in layers.items():
             params["block_0"][part][name]["kernel"] += 3 * pair["lora_a"] @ pair["lora_b"]
