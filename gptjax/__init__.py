@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gptjax.evaluation.tasks import evaluate
     from gptjax.exporting import export
+    from gptjax.inspection.page import inspect
     from gptjax.language_model import load
+    from gptjax.reporting import report
     from gptjax.reward_model import load_reward
     from gptjax.training.pipeline import train
 
-__all__ = ["evaluate", "export", "load", "load_reward", "train"]
-__version__ = "0.4.0"
+__all__ = ["evaluate", "export", "inspect", "load", "load_reward", "report", "train"]
+__version__ = "0.5.0"
 
 _HOMES = {
     "evaluate": "gptjax.evaluation.tasks",
     "export": "gptjax.exporting",
+    "inspect": "gptjax.inspection.page",
     "load": "gptjax.language_model",
     "load_reward": "gptjax.reward_model",
+    "report": "gptjax.reporting",
     "train": "gptjax.training.pipeline",
 }
 

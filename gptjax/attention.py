@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -14,7 +15,9 @@ from gptjax.mesh import HEADS, ROWS, per_device
 from gptjax.precision import is_ampere
 from gptjax.products import einsum
 
-Kernel = Literal["plain", "cudnn", "splash"]
+Kernel = Literal["plain", "tapped", "cudnn", "splash"]
+"""tapped: plain, with all the weights in one array that can be captured or replaced."""
+Tap = Callable[[str, Array], Array]
 Queries = Float[Array, "batch head time dim"]
 Keys = Float[Array, "batch kv_head key dim"]
 PerToken = Int[Array, "batch time"]
@@ -32,6 +35,7 @@ def attend(
     v: Keys,
     *,
     kernel: Kernel = "plain",
+    tap: Tap | None = None,
     segments: Segments | None = None,
     slots: PerToken | None = None,
 ) -> Queries:
@@ -46,11 +50,14 @@ def attend(
         return per_device(cudnn_attention, [HEADS] * 3, HEADS)(q, k, v)
     if kernel == "splash":
         return per_device(splash_attention, [HEADS, HEADS, HEADS, ROWS], HEADS)(q, k, v, segments)
+    tap = tap if kernel == "tapped" else None
     if slots is not None:
-        return plain_attention(q, k, v, jnp.arange(k.shape[2]) <= slots[:, :, None])
+        return plain_attention(q, k, v, jnp.arange(k.shape[2]) <= slots[:, :, None], tap)
     visible = jnp.tri(length, dtype=bool)[None]
     if segments is not None:
         visible &= segments if segment_axes == 3 else segments[:, :, None] == segments[:, None, :]
+    if tap:
+        return plain_attention(q, k, v, visible, tap)
     # Each band of queries leaves out the keys after it, which it could not see anyway.
     band = max(SMALLEST_BAND, -(-length // MOST_BANDS))
     spans = [(slice(start, start + band), slice(start + band)) for start in range(0, length, band)]
@@ -62,15 +69,17 @@ def attend(
 
 
 def plain_attention(
-    q: Queries, k: Keys, v: Keys, visible: Bool[Array, "#batch time key"]
+    q: Queries, k: Keys, v: Keys, visible: Bool[Array, "#batch time key"], tap: Tap | None = None
 ) -> Queries:
-    batch, heads, _, dim = q.shape
+    batch, heads, time, dim = q.shape
     kv_heads = k.shape[1]
     # Heads that share keys are stacked along time, so that the keys are never copied.
     stacked = q.reshape(batch, kv_heads, -1, dim)
     visible = jnp.tile(visible, (1, heads // kv_heads, 1))[:, None]
     scores = einsum("bhqd,bhkd->bhqk", stacked, k, q.dtype) / math.sqrt(dim)
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    if tap:
+        weights = tap("weights", weights.reshape(batch, heads, time, -1)).reshape(scores.shape)
     return einsum("bhqk,bhkd->bhqd", weights, v, q.dtype).astype(q.dtype).reshape(q.shape)
 
 
@@ -127,7 +136,7 @@ def usable_kernel(
         ),
     }
     obstacle = next((name for name, applies in obstacles.items() if applies), None)
-    if kernel == "plain" or obstacle is None:
+    if kernel in ("plain", "tapped") or obstacle is None:
         return kernel
     log.warning(f"Using plain attention: the {kernel} kernel cannot serve {obstacle}.")
     return "plain"

@@ -40,6 +40,10 @@ def empty_cache(layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike)
     )
 
 
+def slots_of(cache: Cache) -> int:
+    return cache[0].keys.shape[2]
+
+
 def resized(cache: Cache, slots: int) -> Cache:
     """Cut short, or filled out with zeros."""
 

@@ -1,12 +1,14 @@
 """A trained model with its tokenizer: text in, text out."""
 
 import collections
+import copy
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,6 +16,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from gptjax.activations import Edit, capture, edited
 from gptjax.compiling import keep_compiled_programs
 from gptjax.config import MeshConfig
 from gptjax.conversation import Conversation
@@ -38,6 +41,7 @@ DEFAULT_SCORING_CONTEXT = 2048  # Attention's memory grows with the square of th
 
 Prompt = str | Sequence[Message]
 """Text to continue, or a chat to answer."""
+Ids = Sequence[int]
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +72,7 @@ class LanguageModel:
         """`params` lie on `mesh`. Without one, one device generates, and all of them score."""
         self.model, self.tokenizer, self.source, self._mesh = model, tokenizer, source, mesh
         self._weights = Weights(params)
-        self._decoder = Decoder(model, tokenizer.vocab_size, mesh)
+        self.decoder = Decoder(model, tokenizer.vocab_size, mesh)
 
     @property
     def params(self) -> Any:
@@ -77,6 +81,11 @@ class LanguageModel:
     @params.setter
     def params(self, params: Any) -> None:
         self._weights = Weights(params)
+
+    @property
+    def arranged_params(self) -> Any:
+        """In the form that the model reads fastest."""
+        return self._weights.arranged()
 
     @overload
     def generate(self, prompts: str, **options: Any) -> str: ...
@@ -117,13 +126,13 @@ class LanguageModel:
         self, prompts: Sequence[Prompt], options: Options, memory: Memory | None = None
     ) -> Iterator[list[Completion]]:
         """One batch of prompts after another: its state every few tokens, and once when done."""
-        checked = [p if isinstance(p, str) else _chat(p) for p in prompts]
-        shown = [p if isinstance(p, str) else p[-1]["content"] for p in checked]
-        rows = self._continuations(checked, options)
+        prompts = [*map(checked, prompts)]
+        shown = [p if isinstance(p, str) else p[-1]["content"] for p in prompts]
+        rows = self.continuations(prompts, options)
         context, has_said = self.model.config.context, False
         for first in range(0, len(rows), MAX_ROWS):
             batch, texts = rows[first : first + MAX_ROWS], shown[first : first + MAX_ROWS]
-            for seconds in self._decoder.extend(self._weights.arranged(), batch, options, memory):
+            for seconds in self.decoder.extend(self.arranged_params, batch, options, memory):
                 # The last token drawn is never read, so one more than the context still fits.
                 if not has_said and any(len(row.tokens) > context + 1 for row in batch):
                     log.warning(f"The text is longer than {context} tokens, so the window slides.")
@@ -134,51 +143,77 @@ class LanguageModel:
                     for prompt, row in zip(texts, batch, strict=True)
                 ]
 
+    def capture(self, prompt: Prompt, *names: str) -> tuple[Any, dict[str, Any]]:
+        """A prompt's logits, and its activations whose names match: see `activations.capture`."""
+        tokens = np.array([self.prompt_ids(checked(prompt))])
+        return capture(self.model, self.arranged_params, tokens, *names)
+
+    def edited(self, edits: Mapping[str, Edit]) -> "LanguageModel":
+        """One that shares these weights, with activations replaced in all that it does."""
+        changed = copy.copy(self)
+        changed.model = edited(self.model, edits)
+        changed.decoder = Decoder(changed.model, self.tokenizer.vocab_size, self._mesh)
+        return changed
+
     def scorer(self, context: int | None = None) -> Scorer:
         """For the probability of given tokens, on all the devices."""
         most = self.model.config.context
         context = context or min(most, DEFAULT_SCORING_CONTEXT)
         require(context <= most, f"context={context} is more than the model's {most}.")
-        params, mesh = self._weights.arranged(), self._mesh
+        params, mesh = self.arranged_params, self._mesh
         if mesh is None:
             mesh = make_mesh(jax.local_devices())
             params = jax.device_put(params, NamedSharding(mesh, WHOLE))
         return Scorer(self.model, params, mesh, context)
 
-    def _continuations(self, prompts: Sequence[Prompt], options: Options) -> list[Continuation]:
+    def prompt_ids(self, prompt: Prompt | Ids) -> list[int]:
+        """What the model reads."""
+        if isinstance(prompt, str):
+            try:
+                prompt.encode()
+            except UnicodeEncodeError as error:
+                raise UserError(f"The prompt {prompt[:40]!a} is not valid Unicode.") from error
+            return self.tokenizer.as_prompt(self.tokenizer.encode(prompt))
+        listed: list[Any] = [*prompt]
+        return self.template.prompt_ids(listed) if _is_chat(prompt) else listed
+
+    def continuations(
+        self, prompts: Sequence[Prompt | Ids], options: Options
+    ) -> list[Continuation]:
         """A row's random numbers come from the seed and its prompt, not its place in the batch."""
-        entropy = np.random.SeedSequence(options.seed).entropy
+        entropy, context = np.random.SeedSequence(options.seed).entropy, self.model.config.context
         repeats: collections.Counter[str] = collections.Counter()
         rows = []
-        for prompt in prompts:
+        for prompt, copies in itertools.groupby(prompts):
+            ids, tokenizer, own = self.prompt_ids(prompt), self.tokenizer, options
+            if _is_chat(prompt):
+                require(
+                    len(ids) <= context,
+                    f"That makes a prompt of {len(ids):,} tokens, and the model reads at most "
+                    f"{context:,}.",
+                )
+                # An answer ends with the context. A sliding window would lose the question.
+                most = min(options.max_new_tokens, context + 1 - len(ids))
+                tokenizer = self.template.tokenizer
+                own = dataclasses.replace(options, max_new_tokens=most)
             text = prompt if isinstance(prompt, str) else json.dumps(prompt)
-            try:
-                digest = zlib.crc32(text.encode())
-            except UnicodeEncodeError as error:
-                raise UserError(f"The prompt {text[:40]!a} is not valid Unicode.") from error
-            seed = np.random.SeedSequence(entropy, spawn_key=(digest, repeats[text]))
-            repeats[text] += 1
-            rows.append(self._continuation(prompt, options, seed.generate_state(2, np.uint64)))
+            digest = zlib.crc32(text.encode())
+            for _ in copies:
+                seed = np.random.SeedSequence(entropy, spawn_key=(digest, repeats[text]))
+                repeats[text] += 1
+                rows.append(Continuation(tokenizer, ids, own, seed.generate_state(2, np.uint64)))
         return rows
 
-    def _continuation(self, prompt: Prompt, options: Options, seed: np.ndarray) -> Continuation:
-        if isinstance(prompt, str):
-            ids = self.tokenizer.as_prompt(self.tokenizer.encode(prompt))
-            return Continuation(self.tokenizer, ids, options, seed)
-        ids, context = self.template.prompt_ids(prompt), self.model.config.context
-        require(
-            len(ids) <= context,
-            f"That makes a prompt of {len(ids):,} tokens, and the model reads at most {context:,}.",
-        )
-        # An answer ends with the context. A sliding window would lose the question.
-        most = min(options.max_new_tokens, context + 1 - len(ids))
-        options = dataclasses.replace(options, max_new_tokens=most)
-        return Continuation(self.template.tokenizer, ids, options, seed)
+
+def _is_chat(prompt: Prompt | Ids) -> bool:
+    return not isinstance(prompt, str) and isinstance(prompt[0], dict)
 
 
-def _chat(messages: Any) -> list[Message]:
-    require(isinstance(messages, list | tuple), "A prompt is a string, or a list of messages.")
-    chat = read_messages([*messages], "the chat", "user")
+def checked(prompt: Any) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    require(isinstance(prompt, list | tuple), "A prompt is a string, or a list of messages.")
+    chat = read_messages([*prompt], "the chat", "user")
     require(chat and chat[-1]["role"] == "user", "A chat to answer must end with the user's turn.")
     return chat
 

@@ -128,6 +128,10 @@ class Layer(nn.Module):
     dtype: DTypeLike = jnp.float32
     kernel: Kernel = "plain"
 
+    def tap(self, name: str, x: Array) -> Array:
+        """Names an activation, so that `gptjax.activations` can capture or replace it."""
+        return x
+
     @nn.nowrap
     def linear(
         self, name: str, x: Stream, width: int, bias: bool, residual: bool = False
@@ -176,15 +180,17 @@ class Attention(Layer):
         if config.positions == "rotary":
             angle = angles(positions, q.shape[-1], config.position_base, config.rotary_scaling)
             q, k = rotate(q, angle), rotate(k, angle)
+        q, k, v = self.tap("queries", q), self.tap("keys", k), self.tap("values", v)
         q, k, v = (x.astype(self.dtype) for x in (q, k, v))
 
         if cache is None:
-            mixed = attend(q, k, v, kernel=self.kernel, segments=segments)
+            heads = attend(q, k, v, kernel=self.kernel, tap=self.tap, segments=segments)
         else:
             cache = cache.write(k, v, positions)
-            mixed = attend(q, cache.keys, cache.values, kernel=self.kernel, slots=positions)
-        mixed = mixed.swapaxes(1, 2).reshape(batch, time, -1)
-        return self.linear("out", mixed, config.n_embd, biased == "all", residual=True), cache
+            heads = attend(q, *cache, kernel=self.kernel, tap=self.tap, slots=positions)
+        joined = self.tap("heads", heads).swapaxes(1, 2).reshape(batch, time, -1)
+        output = self.linear("out", joined, config.n_embd, biased == "all", residual=True)
+        return self.tap("output", output), cache
 
 
 class MLP(Layer):
@@ -201,7 +207,9 @@ class MLP(Layer):
                 hidden = nn.relu(hidden) ** 2
             case "gated":
                 hidden = nn.silu(self.linear("gate", x, width, bias)) * hidden
-        return self.linear("down", hidden, self.config.n_embd, bias, residual=True)
+        hidden = self.tap("hidden", hidden)
+        output = self.linear("down", hidden, self.config.n_embd, bias, residual=True)
+        return self.tap("output", output)
 
 
 class Block(Layer):
@@ -213,8 +221,8 @@ class Block(Layer):
         mlp = MLP(self.config, self.dtype, name="mlp")
 
         attended, cache = attention(self.norm("attention_norm")(x), positions, segments, cache)
-        x = x + self.dropout(attended)
-        x = x + self.dropout(mlp(self.norm("mlp_norm")(x)))
+        x = self.tap("midway", x + self.dropout(attended))
+        x = self.tap("residual", x + self.dropout(mlp(self.norm("mlp_norm")(x))))
         return x, cache
 
 
@@ -271,7 +279,7 @@ class GPT(Layer):
             # The waves have amplitude 1, and would drown the tokens if these were not scaled up.
             x = x * math.sqrt(config.n_embd)
             x = x + sinusoids(positions, config.n_embd, config.position_base)
-        x = self.dropout(constrain(x, ROWS))
+        x = self.tap("embedding", self.dropout(constrain(x, ROWS)))
 
         names = (f"block_{i}" for i in range(config.n_layer))
         blocks = [Block(config, self.dtype, self.kernel, name=name) for name in names]
@@ -282,7 +290,7 @@ class GPT(Layer):
             x, layer_cache = block(x, positions, segments, cache[i] if cache else None)
             if layer_cache is not None:
                 written.append(layer_cache)
-        return self.norm("final_norm")(x), tuple(written) or None
+        return self.tap("final", self.norm("final_norm")(x)), tuple(written) or None
 
     def unembedding(self) -> Any:
         """A table of shape (vocab, width)."""

@@ -21,6 +21,7 @@ from gptjax.huggingface.weights import read_weights
 from gptjax.mesh import put
 from gptjax.model import GPT, GPTConfig
 from gptjax.runs.directory import FROZEN, Run, local_runs
+from gptjax.scoring.answers import SCORE
 from gptjax.sharding import shaped, sharding_of
 from gptjax.store import is_address
 from gptjax.tokenizer import Tokenizer, load_tokenizer
@@ -117,21 +118,21 @@ class SavedModel:
     def trained(self, mesh: Mesh) -> Any:
         """Of a run, the parameters that it trained."""
         assert self.run and self.step
-        shapes, rank = (
-            GPT(self.config).parameter_shapes(),
-            self.run.read_manifest().config.lora.rank,
-        )
+        shapes, rank = self._shapes, self.run.read_manifest().config.lora.rank
         if rank:
-            shapes = {
-                "lora": jax.eval_shape(lambda: lora.new_adapters(shapes, rank, jax.random.key(0)))
-            }
+            adapters = jax.eval_shape(lambda: lora.new_adapters(shapes, rank, jax.random.key(0)))
+            shapes = {"lora": adapters}
         if self.is_reward_model:
-            shapes["score"] = {"weight": jax.ShapeDtypeStruct((self.config.n_embd,), "f4")}
+            shapes = shapes | {SCORE: {"weight": jax.ShapeDtypeStruct((self.config.n_embd,), "f4")}}
         return self._restore(self.step, shapes, mesh)
 
     def frozen(self, mesh: Mesh) -> Any:
         """Of a run with LoRA, the model under the adapters."""
-        return self._restore(FROZEN, GPT(self.config).parameter_shapes(), mesh)
+        return self._restore(FROZEN, self._shapes, mesh)
+
+    @functools.cached_property
+    def _shapes(self) -> Any:
+        return GPT(self.config).parameter_shapes()
 
     def _restore(self, checkpoint: int | str, shapes: Any, mesh: Mesh) -> Any:
         from gptjax.runs.checkpoints import restore  # orbax is slow to import.

@@ -18,6 +18,14 @@ def private_caches(tmp_path_factory):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_loss_plots():
+    """Drawing one takes longer than most of the runs here. test_report.py puts it back."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gptjax.training.pipeline.plot_loss", lambda run: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch, caplog):
     """Each test works in a folder of its own, and sees the notices in `caplog`."""

@@ -22,13 +22,13 @@ def lm(base):
 @pytest.fixture
 def calls(monkeypatch):
     """Each program that the decoder runs, and its arguments."""
-    made, call = [], decoder.Decoder._call
+    made, call = [], decoder.Decoder.call
 
     def spy(self, function, *arguments, **static):
         made.append((function.__name__, arguments))
         return call(self, function, *arguments, **static)
 
-    monkeypatch.setattr(decoder.Decoder, "_call", spy)
+    monkeypatch.setattr(decoder.Decoder, "call", spy)
     return made
 
 

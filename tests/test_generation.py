@@ -69,7 +69,7 @@ def test_draws_follow_the_probabilities_across_blocks():
     marks[:2] = [[0], [1]]
 
     def counts(temperature):
-        dials = Dials.of(Options(temperature=temperature), count)
+        dials = Dials.of([Options(temperature=temperature)] * count)
         return np.bincount(jax.jit(next_token)(logits, logits > 0, dials, marks), minlength=1000)[
             ids
         ]
@@ -182,7 +182,7 @@ def test_filters_equal_sorting():
 )
 def test_the_limits_are_greedy(options):
     logits = np.float32(np.random.default_rng(0).normal(size=(20, 99)) * 30)
-    dials, marks = Dials.of(Options(**options), 20), np.full((20, 2), 0.7, np.float32)
+    dials, marks = Dials.of([Options(**options)] * 20), np.full((20, 2), 0.7, np.float32)
     assert np.array_equal(jax.jit(next_token)(logits, logits > 999, dials, marks), logits.argmax(1))
 
 

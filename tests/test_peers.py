@@ -24,7 +24,7 @@ def test_filters_act_as_in_transformers():
         None, torch.tensor(logits)
     )
     p = probabilities(
-        logits, Dials.of(Options(temperature=1.2, top_k=40, top_p=0.9, min_p=0.05), 50)
+        logits, Dials.of([Options(temperature=1.2, top_k=40, top_p=0.9, min_p=0.05)] * 50)
     )
     assert_trees_close(p / p.sum(-1, keepdims=True), scores.softmax(-1).numpy(), 1e-5)
 

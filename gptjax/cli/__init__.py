@@ -1,7 +1,6 @@
 """The `gptjax` command: flags in, text out."""
 
 import importlib
-import inspect
 import io
 import logging
 import os
@@ -9,6 +8,7 @@ import re
 import sys
 import time
 import traceback
+import types
 from collections.abc import Sequence
 
 from gptjax import __version__
@@ -18,6 +18,9 @@ COMMANDS = {
     "train": "train a model on text, or resume a run",
     "sample": "generate text with a trained model",
     "chat": "talk with a model",
+    "serve": "serve a model to OpenAI clients and to a browser",
+    "inspect": "write a page that follows a prompt through a model",
+    "report": "plot the progress of one run or several",
     "eval": "score a model on text or questions",
     "export": "write a model as a directory that transformers opens",
     "prepare": "split and tokenise text ahead of training",
@@ -26,6 +29,8 @@ OUT_OF_MEMORY = {
     "train": f"{LESS_MEMORY}. --dry_run shows what each needs",
     "sample": "Lower --num_samples, pass --precision=bfloat16, or raise --mesh.tensor",
     "chat": "Pass --precision=bfloat16 or --quantize=int8, or raise --mesh.tensor",
+    "serve": "Lower --batch_size, pass --quantize=int8, or raise --mesh.tensor",
+    "inspect": "Shorten the prompt, or pass --precision=bfloat16",
     "eval": "Lower --context, pass --precision=bfloat16, or raise --mesh.tensor",
 }
 
@@ -84,7 +89,7 @@ class _Notices(logging.Handler):
 
 def _unless_from_a_coroutine(fault: "sys.UnraisableHookArgs") -> None:
     """After a failed read, orbax abandons one for each array, and each prints a traceback."""
-    if not inspect.iscoroutine(fault.object):
+    if not isinstance(fault.object, types.CoroutineType):
         sys.__unraisablehook__(fault)
 
 

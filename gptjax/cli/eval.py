@@ -6,22 +6,16 @@ import re
 
 import tyro
 
-from gptjax.cli.flags import ModelFlags, parse
-from gptjax.config import MeshConfig
+from gptjax.cli.flags import RunningFlags, parse
 from gptjax.errors import UserError
 from gptjax.evaluation.tasks import Evaluation
-from gptjax.language_model import load
 from gptjax.precision import Precision
-from gptjax.weights import Quantize
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(Evaluation, ModelFlags):
+class Flags(Evaluation, RunningFlags):
     precision: Precision = "float32"
     """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
-    quantize: Quantize = None
-    """int8: keep the matrices in one byte a weight."""
-    mesh: MeshConfig = MeshConfig()
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 
@@ -29,7 +23,7 @@ class Flags(Evaluation, ModelFlags):
 def main(flags: list[str], program: str) -> int:
     job = parse(Flags(), flags, program.format("eval"), "Score a model on text or questions.")
     try:
-        results = job.run(load(job.model, job.precision, job.checkpoint, job.quantize, job.mesh))
+        results = job.run(job.load())
     except UserError as error:  # The readers name train's flags.
         raise UserError(re.sub(r"--data\.(?=\w)", "--", str(error))) from error
     if job.json:

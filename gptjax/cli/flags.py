@@ -7,13 +7,19 @@ import io
 import logging
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from gptjax.config import Config, load_config, presets
+import gptjax
+from gptjax.config import Config, MeshConfig, load_config, presets
 from gptjax.errors import UserError, require
+from gptjax.precision import Precision
 from gptjax.saved_model import SavedModel
+from gptjax.weights import Quantize
+
+if TYPE_CHECKING:
+    from gptjax.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +32,18 @@ class ModelFlags:
     """A run, a Hugging Face directory or a Hub id. None: the newest run under runs/."""
     checkpoint: str = "best"
     """Of a run: best, latest, or a step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningFlags(ModelFlags):
+    precision: Precision = "auto"
+    """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
+    quantize: Quantize = None
+    """int8: keep the matrices in one byte a weight."""
+    mesh: MeshConfig = MeshConfig()
+
+    def load(self) -> "LanguageModel":
+        return gptjax.load(self.model, self.precision, self.checkpoint, self.quantize, self.mesh)
 
 
 def parse(default: T, flags: list[str], program: str, description: str, *markers: Any) -> T:

@@ -7,20 +7,17 @@ from pathlib import Path
 
 import tyro
 
-from gptjax.cli.flags import ModelFlags, parse
-from gptjax.config import MeshConfig
+from gptjax.cli.flags import RunningFlags, parse
 from gptjax.data.readers import read_lines
 from gptjax.errors import require
 from gptjax.generation.sampling import Options
-from gptjax.language_model import Completion, LanguageModel, load
-from gptjax.precision import Precision
-from gptjax.weights import Quantize
+from gptjax.language_model import Completion
 
 MAX_SAMPLES = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(Options, ModelFlags):
+class Flags(Options, RunningFlags):
     prompt: str = ""
     """The text to continue. Without one, the model starts a new document."""
     prompt_file: str | None = None
@@ -29,11 +26,6 @@ class Flags(Options, ModelFlags):
     """Continuations of each prompt."""
     stop: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """End just before this string."""
-    precision: Precision = "auto"
-    """Type of the matrix products. auto: bfloat16 on TPUs and recent NVIDIA GPUs."""
-    quantize: Quantize = None
-    """int8: keep the matrices in one byte a weight."""
-    mesh: MeshConfig = MeshConfig()
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print a JSON object for each sample."""
 
@@ -49,9 +41,6 @@ class Flags(Options, ModelFlags):
             len(prompts) * self.num_samples <= MAX_SAMPLES, f"That is over {MAX_SAMPLES:,} samples."
         )
         return [prompt for prompt in prompts for _ in range(self.num_samples)]
-
-    def load(self) -> LanguageModel:
-        return load(self.model, self.precision, self.checkpoint, self.quantize, self.mesh)
 
 
 def main(flags: list[str], program: str) -> int:

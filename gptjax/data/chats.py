@@ -155,11 +155,8 @@ def _message(value: Any, name: str) -> Message:
     message: Message = {"role": known, "content": _text(text, f"the content of {name}")}
     if value.get("reasoning_content"):
         message["reasoning_content"] = _text(value["reasoning_content"], name)
-    if str(value.get("weight")) in (
-        "0",
-        "0.0",
-        "False",
-    ):  # OpenAI's mark for a turn not to learn from.
+    # OpenAI's mark for a turn not to learn from.
+    if str(value.get("weight")) in ("0", "0.0", "False"):
         message["weight"] = 0
     return message
 

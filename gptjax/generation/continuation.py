@@ -27,7 +27,7 @@ class Continuation:
         self.generated = 0
         self.text = ""
         self.finish_reason: FinishReason | None = None if options.max_new_tokens else "length"
-        self._tokenizer, self._options = tokenizer, options
+        self._tokenizer, self.options = tokenizer, options
         # The tokens before `_decoded` are accounted for. Both stand between whole characters.
         self._anchor, self._decoded = 0, len(self.tokens)
         self._held = ""
@@ -38,9 +38,7 @@ class Continuation:
 
     @property
     def tokens_left(self) -> int:
-        return (
-            0 if self.finish_reason else min(self._options.max_new_tokens - self.generated, 2**31)
-        )
+        return 0 if self.finish_reason else min(self.options.max_new_tokens - self.generated, 2**31)
 
     def marks(self, count: int) -> np.ndarray:
         """Two random numbers for each of the next tokens, decided by the seed and its place."""
@@ -59,11 +57,14 @@ class Continuation:
             self.tokens.append(token)
             self.generated += 1
             new = self._undecoded_text()
-            if self.generated == self._options.max_new_tokens:
+            if self.generated == self.options.max_new_tokens:
                 self._finish("length")
             elif not new.endswith(UNFINISHED):
                 self._anchor, self._decoded = self._decoded, len(self.tokens)
                 self._show(new)
+
+    def abandon(self) -> None:
+        self.finish_reason = self.finish_reason or "stop"
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
@@ -76,7 +77,7 @@ class Continuation:
         return self._tokenizer.decode(self.tokens[self._anchor :])[len(known) :]
 
     def _show(self, new: str) -> None:
-        text, stops = self._held + new, self._options.stop
+        text, stops = self._held + new, self.options.stop
         if found := [text.index(stop) for stop in stops if stop in text]:
             self.text, self._held, self.finish_reason = self.text + text[: min(found)], "", "stop"
             return

@@ -6,16 +6,17 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from gptjax.cache import Cache, resized
+from gptjax.cache import Cache, resized, slots_of
 from gptjax.data.rows import shared_length
 from gptjax.generation.continuation import Continuation
+from gptjax.generation.ranking import Ranking, rank
 from gptjax.generation.sampling import Dials, Options
 from gptjax.generation.steps import CHUNK, State, decode, prefill, read_on, step
 from gptjax.mesh import HEADS, WHOLE, constrain
@@ -27,6 +28,7 @@ FIRST_ROOM = 256  # Slots for new tokens at the start. A text that goes on longe
 # A chat uses few shapes, so that it seldom waits for the compiler between turns.
 FEWEST_CHAT_SLOTS = 512
 CHAT_READ_TOKENS = 32
+RANKED_TOKENS = 32
 
 
 @dataclasses.dataclass
@@ -85,10 +87,10 @@ class Decoder:
         memory: Memory | None,
     ) -> Iterator[None]:
         context, width = self._model.config.context, options.speculate
-        dials = Dials.of(options, len(rows))
+        dials = Dials.of([options] * len(rows))
         starts = [max(0, len(row.tokens) - window) for row in rows]
         state = self._start(params, rows, window, memory)
-        slots = _slots(state.cache) if memory else 0
+        slots = slots_of(state.cache) if memory else 0
         while True:
             # The last token drawn needs no slot, hence the 1.
             used = np.array([len(row.tokens) for row in rows]) - starts - 1
@@ -97,7 +99,7 @@ class Decoder:
                 return
             if self._sheds and len(rows) >= 16 and np.count_nonzero(left) <= len(rows) // 4:
                 kept = np.argsort(left == 0, stable=True)[: len(rows) // 4]
-                state, dials = self._call(_only, state, kept), Dials.of(options, len(kept))
+                state, dials = self.call(_only, state, kept), Dials.of([options] * len(kept))
                 rows, starts = [rows[i] for i in kept], [starts[i] for i in kept]
                 continue
             if memory:
@@ -105,8 +107,8 @@ class Decoder:
             furthest, goal = used[left > 0].max(), (used + left)[left > 0].max()
             if slots < min(furthest + max(CHUNK, width + 1), goal):
                 needed = min(goal, furthest + max(FIRST_ROOM, furthest))
-                slots = self._bucket(needed, steps=1 if memory else 4)
-                state = state._replace(cache=self._call(_resized, state.cache, slots=slots))
+                slots = self.bucket(needed, steps=1 if memory else 4)
+                state = state._replace(cache=self.call(_resized, state.cache, slots=slots))
             guesses = [
                 rows[i].guesser.guess(width) if width and n else [] for i, n in enumerate(left)
             ]
@@ -119,8 +121,10 @@ class Decoder:
             else:
                 wanted = np.int32(1 if width else min(CHUNK, left.max()))
                 call = decode, params, state, dials, marks[:, :CHUNK], wanted
-            state, drawn = self._call(*call, donate="state")
-            for row, most, tokens, count in zip(rows, left, *jax.device_get(drawn), strict=True):
+            state, drawn = self.call(*call, donate="state")
+            for row, most, tokens, count in zip(
+                rows, left, *jax.device_get(drawn[:2]), strict=True
+            ):
                 row.add(tokens[: min(count, most)].tolist())
             if memory:  # A row that has ended may have run on over the last slot.
                 memory.tokens = rows[0].tokens[starts[0] : -1][: slots - 1]
@@ -132,44 +136,70 @@ class Decoder:
     ) -> State:
         texts = [row.tokens[-window:] for row in rows]
         positions = np.array([len(text) - 1 for text in texts], np.int32)
-        tokens = np.zeros((len(rows), self._bucket(positions.max())), np.int32)
-        seen = np.zeros((len(rows), self._vocab_size), bool)
-        for i, row in enumerate(rows):
-            tokens[i, : positions[i]] = texts[i][:-1]
-            seen[i, row.tokens] = True
+        tokens = np.zeros((len(rows), self.bucket(positions.max())), np.int32)
+        for i, text in enumerate(texts):
+            tokens[i, : positions[i]] = text[:-1]
         if memory:
-            cache = self._recall(params, tokens[0, : positions[0]], memory)
+            for _ in self.read(params, texts[0][:-1], memory):
+                pass
+            cache = memory.take()
         elif positions.any():  # Several samples of each prompt need it read only once.
             copies = math.gcd(*(len([*same]) for _, same in itertools.groupby(texts)))
-            cache = self._call(prefill, params, tokens[::copies], copies=copies)
+            cache = self.call(prefill, params, tokens[::copies], copies=copies)
         else:
-            cache = self._call(GPT.empty_cache, batch=len(rows), slots=1)
+            cache = self.call(GPT.empty_cache, batch=len(rows), slots=1)
+        # Waited for, or its time would hide behind a compilation.
+        return jax.block_until_ready(self.state(cache, rows, positions))
+
+    def state(self, cache: Any, rows: list[Continuation], positions: Any) -> State:
+        """Of rows whose last tokens stand at `positions`, and whose others are in `cache`."""
+        seen = np.zeros((len(rows), self._vocab_size), bool)
+        for i, row in enumerate(rows):
+            seen[i, row.tokens] = True
         last = np.array([row.tokens[-1] for row in rows], np.int32)
         whole = self._mesh and NamedSharding(self._mesh, WHOLE)
-        state = State(cache, *jax.device_put((last, positions, seen), whole))
-        return jax.block_until_ready(state)  # Or its time would hide behind a compilation.
+        return State(cache, *jax.device_put((last, np.asarray(positions, np.int32), seen), whole))
 
-    def _recall(self, params: Any, text: np.ndarray, memory: Memory) -> Cache:
-        """A cache of `text`, of which only the part that `memory` lacks is read."""
-        cache, slots = memory.take(), self._bucket(max(FEWEST_CHAT_SLOTS, len(text) + 1 + CHUNK))
-        known = shared_length(text, np.array(memory.tokens))
+    def read(
+        self, params: Any, text: list[int], memory: Memory, keeps_hidden: bool = False
+    ) -> Iterator[np.ndarray | None]:
+        """Bring `memory` to hold `text`, a piece at a time. What it holds already is not read
+        again, unless the caller `keeps_hidden`: then each piece's hidden states are yielded."""
+        cache, slots = memory.take(), self.bucket(max(FEWEST_CHAT_SLOTS, len(text) + 1 + CHUNK))
+        known = 0 if keeps_hidden else shared_length(np.array(text), np.array(memory.tokens))
         if cache is None or memory.params is not params:
-            cache, known = self._call(GPT.empty_cache, batch=1, slots=slots), 0
-        elif _slots(cache) < slots:
-            cache = self._call(_resized, cache, slots=slots)
-        width, last_slot = min(CHAT_READ_TOKENS, slots), _slots(cache) - 1
+            cache, known = self.call(GPT.empty_cache, batch=1, slots=slots), 0
+        elif slots_of(cache) != slots:
+            cache = self.call(_resized, cache, slots=slots)
+        width = min(CHAT_READ_TOKENS, slots)
         for start in range(known, len(text), width):
-            tokens = np.pad(text[start : start + width], (0, width))[None, :width]
-            positions = np.minimum(start + np.arange(width, dtype=np.int32), last_slot)[None]
-            cache = self._call(read_on, params, cache, tokens, positions, donate="cache")
-        return cache
+            piece = text[start : start + width]
+            tokens = np.array([piece + [0] * (width - len(piece))], np.int32)
+            positions = np.minimum(start + np.arange(width, dtype=np.int32), slots - 1)[None]
+            hidden, cache = self.call(
+                read_on, params, cache, tokens, positions, donate="cache", keeps_hidden=keeps_hidden
+            )
+            jax.block_until_ready(cache)  # The caller shares out time between the pieces.
+            yield None if hidden is None else np.asarray(hidden)[0, : len(piece)]
+        memory.tokens, memory.cache, memory.params = text, cache, params
 
-    def _bucket(self, length: int, steps: int = 1) -> int:
+    def ranked(self, params: Any, hidden: np.ndarray, targets: Sequence[int]) -> Ranking:
+        """For any number of hidden states but none, with one program."""
+        spare = -len(targets) % RANKED_TOKENS
+        xs = np.pad(hidden, [(0, spare), (0, 0)]).reshape(-1, RANKED_TOKENS, hidden.shape[1])
+        ids = np.pad(np.asarray(targets, np.int32), (0, spare)).reshape(len(xs), -1)
+        parts = [
+            self.call(rank, params, *part, vocab_size=self._vocab_size)
+            for part in zip(xs, ids, strict=True)
+        ]
+        return jax.tree.map(lambda *each: np.concatenate(each)[: len(targets)], *parts)
+
+    def bucket(self, length: int, steps: int = 1) -> int:
         """Round up to one of `steps` sizes between a power of two and the next."""
         unit = max(SMALLEST_BUCKET, (1 << (int(length) - 1).bit_length()) // (2 * steps))
         return min(-(-max(int(length), 1) // unit) * unit, self._model.config.context)
 
-    def _call(
+    def call(
         self,
         function: Callable[..., Any],
         *arguments: Any,
@@ -206,10 +236,6 @@ def _settled(function: functools.partial[Any]) -> Callable[..., Any]:
 
 def _only(_: GPT, state: State, rows: jax.Array) -> State:
     return jax.tree.map(lambda x: x[rows], state)
-
-
-def _slots(cache: Cache) -> int:
-    return cache[0].keys.shape[2]
 
 
 def _resized(_: GPT, cache: Any, slots: int) -> Any:

@@ -80,9 +80,9 @@ class Dials(NamedTuple):
     min_p: Float[Array, "batch 1"]
 
     @classmethod
-    def of(cls, options: Options, rows: int) -> "Dials":
-        values = (getattr(options, name) for name in cls._fields)
-        return jax.device_put(cls._make(np.full((rows, 1), v, np.float32) for v in values))
+    def of(cls, rows: Sequence[Options]) -> "Dials":
+        columns = ([[getattr(options, name)] for options in rows] for name in cls._fields)
+        return jax.device_put(cls._make(np.array(column, np.float32) for column in columns))
 
 
 def next_token(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gptjax.cache import Cache
+from gptjax.cache import Cache, slots_of
 from gptjax.generation.sampling import Dials, next_token
 from gptjax.model import GPT
 
@@ -26,6 +26,8 @@ class Drawn(NamedTuple):
     tokens: Int[Array, "batch time"]
     counts: Int[Array, " batch"]
     """How many tokens at the start of each row are part of its text."""
+    hidden: Float[Array, "batch time width"]
+    """What each was drawn from, for a caller that wants its probability."""
 
 
 def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"], copies: int) -> Cache:
@@ -33,14 +35,21 @@ def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"], copies: i
 
     Decoding overwrites the padding's slots.
     """
-    cache = read_on(model, params, model.empty_cache(*tokens.shape), tokens, None)
+    _, cache = read_on(model, params, model.empty_cache(*tokens.shape), tokens, None)
     return jax.tree.map(lambda x: x.repeat(copies, axis=0), cache)
 
 
 def read_on(
-    model: GPT, params: Any, cache: Cache, tokens: Int[Array, "batch time"], positions: Array | None
-) -> Cache | None:
-    return model.bind({"params": params}).hidden(tokens, positions, cache=cache)[1]
+    model: GPT,
+    params: Any,
+    cache: Cache,
+    tokens: Int[Array, "batch time"],
+    positions: Array | None,
+    keeps_hidden: bool = False,
+) -> tuple[Array | None, Cache | None]:
+    """Without the hidden states, most of the last block need not run."""
+    hidden, written = model.bind({"params": params}).hidden(tokens, positions, cache=cache)
+    return hidden if keeps_hidden else None, written
 
 
 def step(
@@ -59,19 +68,21 @@ def step(
     tokens = jnp.concatenate([state.token[:, None], guesses], axis=1)
     rows, ahead = jnp.arange(len(tokens)), jnp.arange(tokens.shape[1])
     ids = jnp.arange(state.seen.shape[1])
-    last_slot = state.cache[0].keys.shape[2] - 1  # Rows that have ended run on, and are ignored.
+    last_slot = slots_of(state.cache) - 1  # Rows that have ended run on, and are ignored.
     positions = jnp.minimum(state.position[:, None] + ahead, last_slot)
-    logits, cache = model.bind({"params": params})(tokens, positions, cache=state.cache)
+    bound = model.bind({"params": params})
+    hidden, cache = bound.hidden(tokens, positions, cache=state.cache)
+    assert cache
 
     def draw(i: Array, logits: Array, marks: Array) -> tuple[Array, Array]:
         seen = state.seen | (jnp.where(ahead <= i, tokens, -1)[:, :, None] == ids).any(axis=1)
         return next_token(logits[:, : len(ids)], seen, dials, marks), seen
 
-    drawn, seen = jax.vmap(draw, (0, 1, 1), out_axes=1)(ahead, logits, marks)
+    drawn, seen = jax.vmap(draw, (0, 1, 1), out_axes=1)(ahead, bound.unembed(hidden), marks)
     right = jnp.cumprod(drawn[:, :-1] == guesses, axis=1).sum(axis=1)
     counts = right + 1
     after = State(cache, drawn[rows, right], state.position + counts, seen[rows, right])
-    return after, Drawn(drawn, counts)
+    return after, Drawn(drawn, counts, hidden)
 
 
 def decode(
@@ -81,12 +92,13 @@ def decode(
     rows = len(state.token)
     no_guesses = jnp.zeros((rows, 0), jnp.int32)
 
-    def one_token(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, _ = step(model, params, carry[0], dials, marks[:, i, None], no_guesses)
-        return state, carry[1].at[:, i].set(state.token)
+    def one_token(i: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state, tokens, hidden = carry
+        state, drawn = step(model, params, state, dials, marks[:, i, None], no_guesses)
+        return state, tokens.at[:, i].set(state.token), hidden.at[:, i].set(drawn.hidden[:, 0])
 
     # A GPU would report to the host after every round of a loop whose length is not fixed.
     count = wanted if jax.default_backend() == "cpu" else CHUNK
-    tokens = jnp.zeros((rows, CHUNK), jnp.int32)
-    state, tokens = jax.lax.fori_loop(0, count, one_token, (state, tokens))
-    return state, Drawn(tokens, jnp.full(rows, count))
+    blank = jnp.zeros((rows, CHUNK), jnp.int32), jnp.zeros((rows, CHUNK, model.config.n_embd))
+    state, tokens, hidden = jax.lax.fori_loop(0, count, one_token, (state, *blank))
+    return state, Drawn(tokens, jnp.full(rows, count), hidden)

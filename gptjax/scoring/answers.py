@@ -22,9 +22,8 @@ SCORE = "score"
 def read(model: GPT, tokens: Any, positions: Any, ends: Any) -> Array:
     """The hidden states of packed rows, by a model that is bound to its parameters."""
     slots = jnp.arange(tokens.shape[1])
-    return model.hidden(tokens, positions, slots[:, None] < jnp.maximum(ends, slots + 1)[:, None])[
-        0
-    ]
+    visible = slots[:, None] < jnp.maximum(ends, slots + 1)[:, None]
+    return model.hidden(tokens, positions, visible)[0]
 
 
 def answer_log_probs(

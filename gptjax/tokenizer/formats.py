@@ -4,6 +4,7 @@ import abc
 import functools
 import itertools
 import json
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,12 @@ from gptjax.files import read_json
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FILE = "chat_template.jinja"
+
+# GPT-2's vocabulary spells a byte as itself where that is visible, and the rest from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
 
 
 class SpecialToken(NamedTuple):
@@ -68,6 +75,29 @@ class Tokenizer(abc.ABC):
                 raise UserError(f"Token id {i} is outside the vocabulary of {self.vocab_size}.")
         return self._decode(ids)
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. A special one's name."""
+        if name := next((each.name for each in self.special_tokens if each.id == token), None):
+            return name.encode()
+        # After another token, since some tokenizers drop a space at the start.
+        before = self._some_text
+        text = self.decode([*before, token])[len(self.decode(before)) :]
+        piece = self._piece(token)
+        if "\ufffd" not in text:
+            return text.encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        is_byte_level = all(letter in BYTE_OF_LETTER for letter in piece)
+        return bytes(BYTE_OF_LETTER[letter] for letter in piece) if is_byte_level else text.encode()
+
+    @functools.cached_property
+    def _some_text(self) -> list[int]:
+        return self.encode("a")
+
+    def _piece(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return self.decode([token])
+
 
 class SentencePieceTokenizer(Tokenizer):
     """The tokenizers that gptjax trains."""
@@ -89,6 +119,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._processor.Decode(ids) if ids else ""
+
+    def _piece(self, token: int) -> str:
+        return self._processor.IdToPiece(token)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -162,6 +195,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)
+
+    def _piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
 
 
 def _template_in(folder: Path) -> str | None:

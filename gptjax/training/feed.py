@@ -36,6 +36,8 @@ Present = Callable[[], tuple[Params, Params]]
 class Call(NamedTuple):
     steps: range
     inputs: Inputs
+    learning_rate: float
+    """Of the last step."""
     updates: int
     tokens: int
     metrics: dict[str, float]
@@ -58,7 +60,8 @@ class Feed:
             ahead = None
             while steps:
                 inputs = ahead.result() if ahead else self.inputs(steps)
-                current = Call(steps, inputs, len(steps), len(steps) * per_step, {})
+                rate = self._rate(steps[-1])
+                current = Call(steps, inputs, rate, len(steps), len(steps) * per_step, {})
                 if steps := self.steps_from(steps.stop):
                     ahead = pool.submit(self.inputs, steps)
                 yield current
@@ -78,10 +81,12 @@ class Feed:
         stack += stack[-1:] * (self.stack_size - len(stack))  # One shape, so one compilation.
         return self.layout.place_steps(jax.tree.map(lambda *xs: np.stack(xs), *stack))
 
-    def _of_step(self, step: int, batch: Batch) -> Inputs:
+    def _rate(self, step: int) -> float:
         start, end = self.schedule_start, self.config.train.last_step
-        rate = learning_rate(self.config.optim, step - start, end - start)
-        micro_batches, filled = self._divided(batch)
+        return learning_rate(self.config.optim, step - start, end - start)
+
+    def _of_step(self, step: int, batch: Batch) -> Inputs:
+        (micro_batches, filled), rate = self._divided(batch), self._rate(step)
         return Inputs(micro_batches, np.float32(rate), np.int32(step), filled)  # type: ignore[arg-type]
 
     def _divided(self, batch: Batch) -> tuple[Batch, Any]:
@@ -95,7 +100,8 @@ class ExploringFeed(Feed):
         for step in range(start, self.config.train.last_step):
             batch, tokens, metrics = self.objective.explore(step, *present(), self.layout.mesh)
             inputs = self._placed([self._of_step(step, batch)])
-            yield Call(range(step, step + 1), inputs, self.stack_size, tokens, metrics)
+            steps = range(step, step + 1)
+            yield Call(steps, inputs, self._rate(step), self.stack_size, tokens, metrics)
 
     def _divided(self, batch: Batch) -> tuple[Batch, Any]:
         micro_batches, filled = self.layout.deal(batch)

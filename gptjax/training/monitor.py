@@ -59,6 +59,7 @@ class Monitor:
         return {
             "loss": float(stats.loss),
             "grad_norm": float(stats.grad_norm),
+            "lr": call.learning_rate,
             **call.metrics,
             "tokens_per_s": round(tokens_per_s, 1),
         } | ({"mfu": mfu} if mfu else {})

@@ -17,6 +17,7 @@ from gptjax.config import Config
 from gptjax.errors import require
 from gptjax.files import cache_folder
 from gptjax.precision import product_precision
+from gptjax.reporting import plot_loss
 from gptjax.runs.claim import claim_run
 from gptjax.runs.directory import Manifest, Run
 from gptjax.training.job import Hardware, Job
@@ -76,9 +77,17 @@ def train(
         for line in [*job.describe(data), f"Run: {run.name}"]:
             log.info(line)
         signal = fit(job, run)
+        hosts.from_lead(lambda: _leave_plot(run))
         hosts.from_lead(run.publish)
         step, metrics = hosts.from_lead(lambda: (run.latest_step(), run.last_metrics()))
         return Outcome(run.name if run.store else run.path, step, metrics, signal)
+
+
+def _leave_plot(run: Run) -> None:
+    try:
+        plot_loss(run)
+    except OSError as error:  # The checkpoint is safe, so the run has not failed.
+        log.warning(f"The loss plot was not written: {error}")
 
 
 def _train_in_cache(lesson: Config) -> Outcome:

@@ -1,0 +1,1 @@
+"""`gptjax inspect`: one page that follows a prompt through a model."""
