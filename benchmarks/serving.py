@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,8 @@ import openai
 from contest import HERE, heading, row
 
 NEW_TOKENS, TEMPERATURE, SEED, ROUNDS = 128, 0.8, 0, 3
-PLACES = "Rome Paris Cairo Lima Oslo Delhi Kyoto Quito Perth Dublin Vienna Lagos Havana Prague Seoul Tunis"
+PLACES = """Rome Paris Cairo Lima Oslo Delhi Kyoto Quito
+Perth Dublin Vienna Lagos Havana Prague Seoul Tunis"""
 PROMPTS = [
     f"{place} is a very old city, and its long history begins with" for place in PLACES.split()
 ]
@@ -90,6 +92,7 @@ def race(model: str, client: openai.OpenAI, prompts: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2")
+    warnings.filterwarnings("ignore", "deprecated$")  # The client says so of /v1/completions.
     model, began = parser.parse_args().model, time.perf_counter()
     with server(model) as (_, port):
         print(f"Ready after {time.perf_counter() - began:.0f} s.")

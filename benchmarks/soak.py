@@ -72,6 +72,7 @@ def one_request(port: int, seed: int) -> str:
 
 
 def is_idle(port: int) -> bool:
+    time.sleep(0.1)
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link:
         link.request("GET", "/health")
         return not any(json.load(link.getresponse()).values())
@@ -87,7 +88,7 @@ def main() -> int:
     with server(flags.model) as (process, port), ThreadPoolExecutor(CLIENTS) as clients:
         for first in range(0, size * STRETCHES, size):
             outcomes.update(clients.map(one_request, [port] * size, range(first, first + size)))
-            if not any(time.sleep(0.1) or is_idle(port) for _ in range(50)):  # type: ignore[func-returns-value]
+            if not any(is_idle(port) for _ in range(100)):
                 outcomes["WRONG: a slot is stuck"] += 1
             status = Path(f"/proc/{process.pid}/status").read_text()
             megabytes.append(int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) // 1024)

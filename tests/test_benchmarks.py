@@ -39,3 +39,12 @@ def test_the_short_fault_drill():
     result = subprocess.run([sys.executable, drill, "--kills=4"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(": the same.") == 7
+
+
+@pytest.mark.system
+@pytest.mark.skipif(sys.platform != "linux", reason="the soak needs Linux")
+def test_the_server_outlasts_a_thousand_mixed_requests(base):
+    soak = Path(__file__).parent.parent / "benchmarks/soak.py"
+    result = subprocess.run([sys.executable, soak, "--model", base], capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result
+    assert "sound: 200" in result.stdout and "hang-up" in result.stdout

@@ -32,6 +32,7 @@ def lm(base):
 def served(lm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(open_batch, "FEWEST_SLOTS", 64)  # So that the cache grows and shrinks.
+        patch.setattr(engine, "READ_TOKENS", 40)
         with serving(lm, batch_size=4) as served:
             yield served
 

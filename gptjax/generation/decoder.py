@@ -161,7 +161,12 @@ class Decoder:
         return State(cache, *jax.device_put((last, np.asarray(positions, np.int32), seen), whole))
 
     def read(
-        self, params: Any, text: list[int], memory: Memory, keeps_hidden: bool = False
+        self,
+        params: Any,
+        text: list[int],
+        memory: Memory,
+        keeps_hidden: bool = False,
+        widest: int = CHAT_READ_TOKENS,
     ) -> Iterator[np.ndarray | None]:
         """Bring `memory` to hold `text`, a piece at a time. What it holds already is not read
         again, unless the caller `keeps_hidden`: then each piece's hidden states are yielded."""
@@ -171,9 +176,9 @@ class Decoder:
             cache, known = self.call(GPT.empty_cache, batch=1, slots=slots), 0
         elif slots_of(cache) != slots:
             cache = self.call(_resized, cache, slots=slots)
-        width = min(CHAT_READ_TOKENS, slots)
-        for start in range(known, len(text), width):
-            piece = text[start : start + width]
+        while known < len(text):
+            width = min(widest if len(text) - known >= widest else CHAT_READ_TOKENS, slots)
+            start, piece, known = known, text[known : known + width], known + width
             tokens = np.array([piece + [0] * (width - len(piece))], np.int32)
             positions = np.minimum(start + np.arange(width, dtype=np.int32), slots - 1)[None]
             hidden, cache = self.call(

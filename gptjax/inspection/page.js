@@ -7,7 +7,7 @@ const ORANGE = [232, 89, 12], BLUE = [34, 87, 197], GREEN = [22, 163, 74];
 const DARKEST_LOSS = 12, THUMBNAIL = 34;
 
 const range = length => [...Array(length).keys()];
-const percent = (p, digits = 1) => `${(100 * p).toFixed(digits)}%`;
+const percent = (p, digits = 1) => p > 0 && 100 * p < 0.5 / 10 ** digits ? `<${1 / 10 ** digits}%` : `${(100 * p).toFixed(digits)}%`;
 const tint = (node, colour, amount) => { node.style.background = `rgb(${colour.join(" ")} / ${0.75 * Math.min(1, amount)})`; };
 const named = label => make("b", "", label);
 
@@ -141,7 +141,7 @@ function drawNext() {
     const p = probabilities(logits, ...settings), unlisted = p.subarray(data.next.ids.length);
     $("next").replaceChildren(...data.next.ids.map((id, i) => {
       const bar = make("i", "");
-      bar.style.width = percent(p[i] ?? 0, 2);
+      bar.style.width = `${100 * (p[i] ?? 0)}%`;
       return make("div", i < p.length ? "bar" : "bar dropped", named(names[id]), make("span", "", percent(p[i] ?? 0)), bar);
     }));
     $("next-detail").textContent = `${p.length.toLocaleString("en")} of ${logits.length.toLocaleString("en")} tokens can be drawn. ` +

@@ -19,6 +19,7 @@ from gptjax.server.choice import Choice, Piece
 from gptjax.server.refusal import Refusal
 
 MAX_WAITING = 256
+READ_TOKENS = 128
 CHUNK_SECONDS = 0.1  # A newcomer waits for the chunk under way.
 READING_SECONDS = 0.25  # The longest that answers pause for other requests' prompts.
 SHUTTING_DOWN = 503, "The server is shutting down."
@@ -40,6 +41,7 @@ class Engine:
         self._lm, self._batch_size, self._params = lm, batch_size, lm.arranged_params
         self._batch = OpenBatch(lm.decoder, self._params, Continuation.finished(lm.tokenizer))
         self._rank = functools.partial(lm.decoder.ranked, self._params)
+        self._read = functools.partial(lm.decoder.read, self._params, widest=READ_TOKENS)
         self._last_prompt = Memory()
         self._running: dict[Continuation, tuple[Order, Choice]] = {}
         self._waiting: collections.deque[tuple[Order, Choice]] = collections.deque()
@@ -52,7 +54,7 @@ class Engine:
         """First compiles every size of batch for short texts, so that no client waits for those."""
         prompt = [self._lm.tokenizer.eot_id] * min(2, self._lm.model.config.context)
         for row in self._lm.continuations([prompt] * self._batch_size, Options(max_new_tokens=1)):
-            collections.deque(self._lm.decoder.read(self._params, prompt[:-1], self._last_prompt))
+            collections.deque(self._read(prompt[:-1], self._last_prompt))
             self._batch.join(row, self._last_prompt.cache or ())
             if (len(self._batch) - 1).bit_count() <= 1:  # The first of each size.
                 self._batch.advance(1)
@@ -108,9 +110,7 @@ class Engine:
 
     def _admit(self, order: Order, choice: Choice) -> None:
         hidden, row, memory = [], choice.row, self._last_prompt
-        for part in self._lm.decoder.read(
-            self._params, row.tokens[:-1], memory, choice.scores_prompt
-        ):
+        for part in self._read(row.tokens[:-1], memory, choice.scores_prompt):
             if order.is_cancelled or self._is_stopped:
                 return
             hidden += [] if part is None else [part]
