@@ -26,6 +26,26 @@ def no_loss_plots():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_compiling():
+    """The models are tiny, so optimising their machine code would take a third of the time."""
+    _skip_optimising(jax.default_backend() == "cpu")
+
+
+@pytest.fixture(autouse=True)
+def usual_compiling(request):
+    was_quick = jax.config.read("jax_disable_most_optimizations")
+    if any(map(request.node.get_closest_marker, ("hub", "peer", "optimised"))):
+        _skip_optimising(False)
+    yield
+    _skip_optimising(was_quick)
+
+
+def _skip_optimising(skips):
+    jax.config.update("jax_disable_most_optimizations", skips)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skips)  # For commands that tests start.
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch, caplog):
     """Each test works in a folder of its own, and sees the notices in `caplog`."""

@@ -83,15 +83,12 @@ def test_reading_results_late_changes_nothing(corpus, monkeypatch):
     assert Run(Path("ahead")).saved_steps() == [5, 7, 10, 12]
 
 
-def test_more_steps_extend_a_run(trained_run, corpus, caplog, monkeypatch):
+def test_more_steps_extend_a_run(trained_run, corpus, caplog):
     shutil.copytree(trained_run, "run")
-    rates = []
-    monkeypatch.setattr(
-        "gptjax.training.feed.learning_rate", lambda _, *at: rates.append(at) or 0.001
-    )
-    gptjax.train(small_config(corpus, "run", steps=160, eval_every=2, keep=1))
+    gptjax.train(small_config(corpus, "run", steps=160, eval_every=2, log_every=1, keep=1))
     assert "warms up again" in caplog.text
-    assert rates[-10:] == [(step, 10) for step in range(10)]
+    rates = [line["lr"] for line in metrics("run") if line["step"] > 150]
+    assert len(rates) == 10 and rates[0] == 0.01 and rates == sorted(rates, reverse=True)
     run = Run(Path("run"))
     assert set(run.saved_steps()) == {150, run.best_step(), 160}
 

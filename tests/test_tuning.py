@@ -139,6 +139,7 @@ def test_rlhf_raises_the_reward_models_score_and_notices_another_judge(base, pai
 
 
 @pytest.mark.system
+@pytest.mark.optimised
 def test_the_grpo_preset_learns_its_built_in_task_with_nothing_given(capsys):
     assert main(["train", "--config=grpo", "--mesh.data=1"]) == 0
     first, *_, last = metrics("runs/grpo")
