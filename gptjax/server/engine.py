@@ -1,9 +1,11 @@
 """The one thread that runs the model: it reads new prompts and decodes a chunk, by turns."""
 
 import collections
+import ctypes
 import dataclasses
 import functools
 import logging
+import platform
 import threading
 import time
 from collections.abc import Callable
@@ -105,6 +107,8 @@ class Engine:
             except Exception as error:  # The cache may be lost, but the next request needs none.
                 self._fail([order for order, _ in self._running.values()], _explained(error))
             self._drop_ended()
+            if not (self._running or self._waiting):
+                _give_back_memory()
         orders = [order for order, _ in (*self._running.values(), *self._waiting)]
         self._fail(orders, Refusal(*SHUTTING_DOWN))
 
@@ -159,6 +163,12 @@ class Engine:
                 del self._running[row]
         if not self._batch:
             self._batch.clear()
+
+
+def _give_back_memory() -> None:
+    """Caches of many sizes leave holes in glibc's heap, which it would keep for ever."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _explained(error: Exception) -> Refusal:
