@@ -22,7 +22,7 @@ from serving import server
 
 CLIENTS, STRETCHES, MOST_GROWTH = 24, 5, 0.05
 WORDS = "the", "cat", "你好", "🙂", "<script>", "<|endoftext|>", "\n"
-WRONG_VALUES = -1, 1e99, "x", [[]], {"a": 1}, [None]
+WRONG_VALUES: Any = -1, 1e99, "x", [[]], {"a": 1}, [None]
 NUMBERS = "max_tokens", "temperature", "top_p", "n", "top_k", "stream", "presence_penalty"
 
 

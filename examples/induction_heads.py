@@ -18,7 +18,7 @@ from gptjax.activations import capture, edited
 LENGTH, ROWS, ABLATED = 48, 4, 12
 
 lm = gptjax.load("openai-community/gpt2")
-model, params, config = lm.model, lm.params, lm.model.config
+model, params, config = lm.gpt, lm.params, lm.model.config
 rng = np.random.default_rng(0)
 
 

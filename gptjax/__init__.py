@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from gptjax.language_model import load
     from gptjax.reporting import report
     from gptjax.reward_model import load_reward
+    from gptjax.sweeps.summary import sweep
     from gptjax.training.pipeline import train
 
-__all__ = ["evaluate", "export", "inspect", "load", "load_reward", "report", "train"]
-__version__ = "0.5.0"
+__all__ = ["evaluate", "export", "inspect", "load", "load_reward", "report", "sweep", "train"]
+__version__ = "0.6.0"
 
 _HOMES = {
     "evaluate": "gptjax.evaluation.tasks",
@@ -22,6 +23,7 @@ _HOMES = {
     "load": "gptjax.language_model",
     "load_reward": "gptjax.reward_model",
     "report": "gptjax.reporting",
+    "sweep": "gptjax.sweeps.summary",
     "train": "gptjax.training.pipeline",
 }
 

@@ -4,7 +4,7 @@ A token's slot is its position. A query at position p reads slots 0 to p, so wha
 (padding, a rejected guess) is never seen, and rows of different lengths need no bookkeeping.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,9 @@ class LayerCache(NamedTuple):
         return LayerCache(self.keys.at[where].set(keys), self.values.at[where].set(values))
 
 
-# Separate arrays for each layer, so that XLA updates them in place.
-Cache = tuple[LayerCache, ...]
+# A pytree for each layer, so that XLA updates them in place. The GPT's is a `LayerCache`, and any
+# other model's arrays have the same four axes.
+Cache = tuple[Any, ...]
 
 
 def empty_cache(layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike) -> Cache:
@@ -41,7 +42,7 @@ def empty_cache(layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike)
 
 
 def slots_of(cache: Cache) -> int:
-    return cache[0].keys.shape[2]
+    return jax.tree.leaves(cache)[0].shape[2]
 
 
 def resized(cache: Cache, slots: int) -> Cache:

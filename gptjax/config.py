@@ -1,19 +1,25 @@
 """Everything that defines a training run. Each field is also a flag, such as `--train.steps`."""
 
+import collections
 import dataclasses
+import difflib
 import math
 import re
 import runpy
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from gptjax.baselines.settings import NgramConfig, NplmConfig
 from gptjax.digests import describe_function
 from gptjax.errors import UserError, require, require_positive, require_types
 from gptjax.model import GPTConfig
 from gptjax.positions import RotaryScaling
 from gptjax.precision import Precision
 from gptjax.tuning_config import DpoConfig, GrpoConfig, LoraConfig
+
+ARCHITECTURES = "gpt", "ngram", "nplm", "rnn", "lstm", "gru"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,10 +249,19 @@ class Config:
     lora: LoraConfig = LoraConfig()
     dpo: DpoConfig = DpoConfig()
     grpo: GrpoConfig = GrpoConfig()
+    architecture: str = "gpt"
+    """gpt; a baseline: ngram, nplm, rnn, lstm or gru; or a module of your own, as FILE.py:CLASS."""
+    ngram: NgramConfig = NgramConfig()
+    nplm: NplmConfig = NplmConfig()
 
     def __post_init__(self) -> None:
         require_types(self, "")
         require(0 <= self.seed < 2**32, f"seed must be in [0, 2**32), not {self.seed}.")
+        require(
+            self.architecture in ARCHITECTURES or re.fullmatch(r".+\.py:\w+", self.architecture),
+            f"architecture is {self.architecture!r}; use one of {', '.join(ARCHITECTURES)}, "
+            "or FILE.py:CLASS.",
+        )
 
     @property
     def window(self) -> int:
@@ -267,6 +282,18 @@ class Config:
         grpo = dataclasses.replace(self.grpo, reward=reward)
         return dataclasses.asdict(dataclasses.replace(self, grpo=grpo))
 
+    def changed(self, values: Mapping[str, Any]) -> "Config":
+        """With settings replaced, each under the name of its flag."""
+        sections: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        for key, value in values.items():
+            section, _, name = require_setting(key).rpartition(".")
+            sections[section][name] = value
+        top = sections.pop("", {})
+        parts = {
+            name: dataclasses.replace(getattr(self, name), **x) for name, x in sections.items()
+        }
+        return dataclasses.replace(self, **top, **parts)
+
     def flat(self) -> dict[str, Any]:
         """Every setting under the name of its flag."""
         settings: dict[str, Any] = {}
@@ -276,6 +303,13 @@ class Config:
                 {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
             )
         return settings
+
+
+def require_setting(key: str) -> str:
+    if key not in (known := Config().flat()):
+        nearest = difflib.get_close_matches(key, [*known, "config"], 1, cutoff=0)[0]
+        raise UserError(f"There is no setting {key}. Did you mean {nearest}?")
+    return key
 
 
 def presets() -> dict[str, Path]:
@@ -289,12 +323,17 @@ def load_config(name: str | Path) -> Config:
     """Run a Python file, or the preset of that name, and return its `config`."""
     path = presets().get(str(name), Path(name).expanduser())
     require(path.is_file(), f"There is no config file {name}. Presets: {', '.join(presets())}.")
-    try:
-        config = runpy.run_path(str(path)).get("config")
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = "".join(f", line {f.lineno}" for f in frames if f.filename == str(path))
-        raise UserError(f"{path}{lines}: {type(error).__name__}: {error}") from error
+    config = run_file(path).get("config")
     if not isinstance(config, Config):
         raise UserError(f"{path} must set `config = Config(...)`, as the presets do.")
     return config
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """The names that a Python file of the user's defines."""
+    try:
+        return runpy.run_path(str(path))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = ["", *(f", line {f.lineno}" for f in frames if f.filename == str(path))]
+        raise UserError(f"{path}{lines[-1]}: {type(error).__name__}: {error}") from error

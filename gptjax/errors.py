@@ -24,6 +24,10 @@ class UserError(ValueError):
     """A mistake the user can mend. The message names the cause and the cure."""
 
 
+class NotFiniteError(UserError):
+    """Training diverged, or weights are damaged."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)

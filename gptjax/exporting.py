@@ -43,6 +43,7 @@ def export(
     )
     keep_compiled_programs()
     source, mesh = SavedModel.find(model, checkpoint), make_mesh(jax.local_devices()[:1])
+    source.require_gpt("exported")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         draft = Path(scratch, "draft")

@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from gptjax.activations import Edit, capture, edited
+from gptjax.architectures import Model
 from gptjax.compiling import keep_compiled_programs
 from gptjax.config import MeshConfig
 from gptjax.conversation import Conversation
@@ -63,7 +64,7 @@ class Completion:
 class LanguageModel:
     def __init__(
         self,
-        model: GPT,
+        model: Model,
         params: Any,
         tokenizer: Tokenizer,
         source: SavedModel | None = None,
@@ -85,7 +86,14 @@ class LanguageModel:
     @property
     def arranged_params(self) -> Any:
         """In the form that the model reads fastest."""
-        return self._weights.arranged()
+        return self._weights.arranged() if isinstance(self.model, GPT) else self.params
+
+    @property
+    def gpt(self) -> GPT:
+        """The model, for what only a GPT can do."""
+        if not isinstance(self.model, GPT):
+            raise UserError("Only a GPT has activations to capture, replace or inspect.")
+        return self.model
 
     @overload
     def generate(self, prompts: str, **options: Any) -> str: ...
@@ -146,12 +154,12 @@ class LanguageModel:
     def capture(self, prompt: Prompt, *names: str) -> tuple[Any, dict[str, Any]]:
         """A prompt's logits, and its activations whose names match: see `activations.capture`."""
         tokens = np.array([self.prompt_ids(checked(prompt))])
-        return capture(self.model, self.arranged_params, tokens, *names)
+        return capture(self.gpt, self.arranged_params, tokens, *names)
 
     def edited(self, edits: Mapping[str, Edit]) -> "LanguageModel":
         """One that shares these weights, with activations replaced in all that it does."""
         changed = copy.copy(self)
-        changed.model = edited(self.model, edits)
+        changed.model = edited(self.gpt, edits)
         changed.decoder = Decoder(changed.model, self.tokenizer.vocab_size, self._mesh)
         return changed
 
@@ -224,18 +232,23 @@ def load(
     checkpoint: int | str = "best",
     quantize: Quantize = None,
     mesh: MeshConfig | None = None,
+    architecture: str | None = None,
 ) -> LanguageModel:
     """Open a run, a Hugging Face directory or a Hub model; by default the newest run under runs/.
 
     For a run, `checkpoint` is "best" (the lowest validation loss), "latest", or a step.
     With `quantize="int8"`, the matrices take one byte for each weight.
     With a `mesh`, the model and the rows are split over this machine's devices.
+    A run of your own module needs its `architecture`, FILE.py:CLASS.
     """
     keep_compiled_programs()
     device = jax.local_devices()[0]
     dtype = compute_dtype(precision, device)
     require(quantize in ("int8", None), f"quantize is {quantize!r}; use 'int8' or None.")
-    saved = SavedModel.find(model, checkpoint)
+    saved = dataclasses.replace(SavedModel.find(model, checkpoint), own_module=architecture)
+    if quantize:
+        saved.require_gpt("quantised")
+    module = saved.model(dtype)
     require(
         not saved.is_reward_model,
         f"{saved.name} is a reward model, which scores answers and cannot write them. Use it as "
@@ -246,10 +259,12 @@ def load(
         grid = choose_mesh(mesh, saved.config, jax.local_devices())
 
     def place(path: str, x: Any) -> Any:
+        if not isinstance(module, GPT):
+            return x
         x = np.asarray(x).astype(dtype if x.ndim > 1 and not quantize else np.float32, copy=False)
         if grid:  # Split first. Arranging keeps each part where it is.
             return arrange(path, jax.device_put(x, sharding_of(path, x.shape, grid)), quantize)
         return jax.device_put(arrange(path, x, quantize), device)
 
     params = saved.params(place, grid or make_mesh([device]))
-    return LanguageModel(GPT(saved.config, dtype), params, saved.tokenizer, saved, grid)
+    return LanguageModel(module, params, saved.tokenizer, saved, grid)

@@ -292,6 +292,10 @@ class GPT(Layer):
                 written.append(layer_cache)
         return self.tap("final", self.norm("final_norm")(x)), tuple(written) or None
 
+    @property
+    def width(self) -> int:
+        return self.config.n_embd
+
     def unembedding(self) -> Any:
         """A table of shape (vocab, width)."""
         return (self.token_embedding if self.config.tied_head else self.head)()

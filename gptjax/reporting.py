@@ -1,7 +1,6 @@
 """Plots of what runs have logged."""
 
 import dataclasses
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gptjax.errors import require
-from gptjax.files import MAKER, output_path, write_atomically
+from gptjax.figures import figure_at
+from gptjax.files import output_path
 from gptjax.runs import metrics
 from gptjax.runs.directory import RUNS, Run
 
@@ -33,7 +33,6 @@ TUNING_PANELS = {
     "val_reward": "Validation reward",
     "val_kl": "Validation KL",
 }
-CHINESE_FONTS = "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "SimHei"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,22 +84,15 @@ def _last_to_log() -> Run:
 
 
 def _draw(histories: list[History], panels: dict[str, str], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-    from matplotlib.font_manager import fontManager
     from matplotlib.lines import Line2D
 
-    fonts = ["DejaVu Sans", *sorted({*CHINESE_FONTS} & {*fontManager.get_font_names()})]
-    style: Any = {"font.family": fonts, "text.parse_math": False, "svg.fonttype": "none"}
-    with matplotlib.rc_context(style):
-        columns, rows = (3, len(panels) // 3 + 1) if len(panels) > 1 else (1, 1)
-        size = (12, 3.2 * rows) if len(panels) > 1 else (7, 4.2)
-        figure = Figure(size, layout="constrained" if len(panels) > 1 else None)
+    columns, rows = (3, len(panels) // 3 + 1) if len(panels) > 1 else (1, 1)
+    with figure_at(path, (12, 3.2 * rows) if columns > 1 else (7, 4.2), columns > 1) as figure:
         grid = figure.subplots(rows, columns, squeeze=False).ravel()
         dashes = "solid", "dashed", "dotted", "dashdot"
         looks = [{"color": f"C{i % 10}", "ls": dashes[i // 10]} for i in range(len(histories))]
         for axes, (key, title) in zip(grid, panels.items(), strict=False):
-            axes.set_title(title, loc="left", fontsize=11)
+            axes.set_title(title)
             _draw_panel(axes, key, histories, looks)
         for axes in grid[len(panels) :]:
             axes.set_axis_off()
@@ -108,12 +100,8 @@ def _draw(histories: list[History], panels: dict[str, str], path: Path) -> None:
             [Line2D([], [], **look) for look in looks],  # type: ignore[arg-type]
             [history.name for history in histories],
             loc="upper left" if len(panels) > 1 else "upper right",
-            frameon=False,
             ncols=1 + len(histories) // 14,
         )
-        content, kind = io.BytesIO(), path.suffix[1:].lower()
-        figure.savefig(content, format=kind, dpi=110, metadata={"Creator": MAKER})
-    write_atomically(path, content.getvalue())
 
 
 def _draw_panel(axes: "Axes", key: str, histories: list[History], looks: list[Any]) -> None:
@@ -127,12 +115,11 @@ def _draw_panel(axes: "Axes", key: str, histories: list[History], looks: list[An
         if key == "loss" and "val_loss" in history.series:
             validated = _thinned(history.series["val_loss"], np.mean)
             axes.plot(*validated, "o", ms=5, color=look["color"], mec="white", mew=0.6, zorder=3)
-    axes.spines[["top", "right"]].set_visible(False)
     if not axes.lines:
         axes.text(0.5, 0.5, "not logged", ha="center", color="grey", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
         return
-    axes.grid(alpha=0.25)
+    axes.grid()
     axes.set_xlabel("step")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5]))

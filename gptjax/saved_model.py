@@ -11,15 +11,18 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from gptjax import hub, lora
+from gptjax.architectures import Model, build_model
+from gptjax.config import ARCHITECTURES, Config
 from gptjax.data.readers import fingerprint
 from gptjax.errors import UserError, first_line, require
 from gptjax.files import read_json
 from gptjax.huggingface.settings import read_settings
 from gptjax.huggingface.weights import read_weights
 from gptjax.mesh import put
-from gptjax.model import GPT, GPTConfig
+from gptjax.model import GPTConfig
 from gptjax.runs.directory import FROZEN, Run, local_runs
 from gptjax.scoring.answers import SCORE
 from gptjax.sharding import shaped, sharding_of
@@ -41,6 +44,8 @@ class SavedModel:
     run: Run | None = None
     step: int | None = None
     is_reward_model: bool = False
+    own_module: str | None = None
+    """FILE.py:CLASS, as the user gave it. The run's word is not taken for what code to run."""
 
     @classmethod
     def find(cls, model: str | Path | None, checkpoint: int | str = "best") -> "SavedModel":
@@ -80,6 +85,27 @@ class SavedModel:
         return cls(name, folder, config, tokenizer, run, step, is_reward_model)
 
     @functools.cached_property
+    def _settings(self) -> Config:
+        return self.run.read_manifest().config if self.run else Config(model=self.config)
+
+    def require_gpt(self, done: str) -> None:
+        kind = self._settings.architecture
+        require(kind == "gpt", f"Only a GPT can be {done}, and {self.name} holds the model {kind}.")
+
+    def model(self, dtype: DTypeLike = "float32") -> Model:
+        settings, kind = self._settings, self._settings.architecture
+        if kind in ARCHITECTURES:
+            require(not self.own_module, f"{self.name} is a {kind}: leave out --architecture.")
+            return build_model(settings, dtype)
+        class_name = kind.rpartition(":")[2]
+        require(
+            (self.own_module or "").endswith(f":{class_name}"),
+            f"{self.name} was trained with the module {kind!r}. Name that code, if you trust it, "
+            f"with --architecture=FILE.py:{class_name}.",
+        )
+        return build_model(dataclasses.replace(settings, architecture=str(self.own_module)), dtype)
+
+    @functools.cached_property
     def version(self) -> str:
         """Tells these weights from others, wherever they have been moved to."""
         if self.run:  # Two runs never reach the very same loss.
@@ -103,7 +129,7 @@ class SavedModel:
             is_here = (self.folder / "model.safetensors").exists()
             folder = self.folder if is_here else hub.local_path(self.name, hub.WEIGHT_FILES)
             return read_weights(folder, self.config, place, self.is_reward_model)
-        trained, settings = self.trained(mesh), self.run.read_manifest().config.lora
+        trained, settings = self.trained(mesh), self._settings.lora
         adapters = flatten_dict(trained.pop("lora", {}), sep="/")
         stored = flatten_dict(self.frozen(mesh) | trained if adapters else trained, sep="/")
         del trained
@@ -118,7 +144,7 @@ class SavedModel:
     def trained(self, mesh: Mesh) -> Any:
         """Of a run, the parameters that it trained."""
         assert self.run and self.step
-        shapes, rank = self._shapes, self.run.read_manifest().config.lora.rank
+        shapes, rank = self._shapes, self._settings.lora.rank
         if rank:
             adapters = jax.eval_shape(lambda: lora.new_adapters(shapes, rank, jax.random.key(0)))
             shapes = {"lora": adapters}
@@ -132,7 +158,11 @@ class SavedModel:
 
     @functools.cached_property
     def _shapes(self) -> Any:
-        return GPT(self.config).parameter_shapes()
+        if self.run and self.step and self._settings.architecture == "ngram":
+            from gptjax.runs.checkpoints import stored_shapes
+
+            return stored_shapes(self.run, self.step)  # They depend on the text.
+        return self.model().parameter_shapes()
 
     def _restore(self, checkpoint: int | str, shapes: Any, mesh: Mesh) -> Any:
         from gptjax.runs.checkpoints import restore  # orbax is slow to import.

@@ -21,12 +21,14 @@ COMMANDS = {
     "serve": "serve a model to OpenAI clients and to a browser",
     "inspect": "write a page that follows a prompt through a model",
     "report": "plot the progress of one run or several",
+    "sweep": "train a grid of runs, compare them, and fit a scaling law",
     "eval": "score a model on text or questions",
     "export": "write a model as a directory that transformers opens",
     "prepare": "split and tokenise text ahead of training",
 }
 OUT_OF_MEMORY = {
     "train": f"{LESS_MEMORY}. --dry_run shows what each needs",
+    "sweep": LESS_MEMORY,
     "sample": "Lower --num_samples, pass --precision=bfloat16, or raise --mesh.tensor",
     "chat": "Pass --precision=bfloat16 or --quantize=int8, or raise --mesh.tensor",
     "serve": "Lower --batch_size, pass --quantize=int8, or raise --mesh.tensor",

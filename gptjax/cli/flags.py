@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import io
-import logging
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,15 +12,13 @@ import tyro
 
 import gptjax
 from gptjax.config import Config, MeshConfig, load_config, presets
-from gptjax.errors import UserError, require
+from gptjax.errors import UserError
 from gptjax.precision import Precision
-from gptjax.saved_model import SavedModel
+from gptjax.training.start import refuse_what_init_decides
 from gptjax.weights import Quantize
 
 if TYPE_CHECKING:
     from gptjax.language_model import LanguageModel
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -41,9 +38,12 @@ class RunningFlags(ModelFlags):
     quantize: Quantize = None
     """int8: keep the matrices in one byte a weight."""
     mesh: MeshConfig = MeshConfig()
+    architecture: str | None = None
+    """FILE.py:CLASS, for a run of a module of your own."""
 
     def load(self) -> "LanguageModel":
-        return gptjax.load(self.model, self.precision, self.checkpoint, self.quantize, self.mesh)
+        options = self.precision, self.checkpoint, self.quantize, self.mesh, self.architecture
+        return gptjax.load(self.model, *options)
 
 
 def parse(default: T, flags: list[str], program: str, description: str, *markers: Any) -> T:
@@ -83,22 +83,9 @@ def parse_config(flags: list[str], program: str, description: str) -> tuple[Conf
         load_config(known.config), flags, program, description, tyro.conf.FlagConversionOff
     )
     if config.init:
-        _refuse_what_init_decides(config, flags)
+        names = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
+        refuse_what_init_decides(config, names)
     return config, Path(known.config).stem
-
-
-def _refuse_what_init_decides(config: Config, flags: list[str]) -> None:
-    """A preset's architecture gives way to --init silently, but a flag should not."""
-    names = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
-    if ignored := sorted(name for name in names if name.startswith("tokenizer.")):
-        log.warning(f"--{ignored[0]} has no effect: --init brings its own tokenizer.")
-    if fixed := {n for n in names if n.startswith("model.")} - {"model.context", "model.dropout"}:
-        theirs = Config(model=SavedModel.find(config.init).config).flat()
-        for name in sorted(fixed):
-            require(
-                config.flat()[name] == theirs[name],
-                f"--{name} cannot change {config.init}, which has {theirs[name]}. Leave it out.",
-            )
 
 
 def _in_one_line(box: str, program: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gptjax import hosts
 from gptjax.cli.flags import parse_config
-from gptjax.config import Config
+from gptjax.config import ARCHITECTURES, Config
 from gptjax.data import chats
 from gptjax.data.build import VALIDATION_FILE
 from gptjax.language_model import LanguageModel, load
@@ -47,10 +47,12 @@ def main(flags: list[str], program: str) -> int:
         flags = ["--config=grpo", f"--grpo.reward_model={shown}", "--init=MODEL --data.path=FILE"]
         print(f"To tune a model on its scores:\n  {program.format('train')}", *flags)
         return 0
+    own = None if config.architecture in ARCHITECTURES else config.architecture
     if config.mesh.fsdp * config.mesh.tensor == 1 and not hosts.are_several():  # It fits a device.
-        print(f"\n{_sample(load(path, config.train.precision), config)}\n")
+        print(f"\n{_sample(load(path, config.train.precision, architecture=own), config)}\n")
     command = program.format("sample") if objective == "pretrain" else "gptjax chat"
-    print(f"For more:\n  {command} --model={shown}")
+    module = f" --architecture={shlex.quote(own)}" if own else ""
+    print(f"For more:\n  {command} --model={shown}{module}")
     return 0
 
 

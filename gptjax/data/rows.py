@@ -49,14 +49,21 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def write_row(
-    texts: Sequence[np.ndarray], tokens: np.ndarray, positions: np.ndarray, ends: np.ndarray
+    texts: Sequence[np.ndarray],
+    tokens: np.ndarray,
+    positions: np.ndarray,
+    ends: np.ndarray,
+    shares: bool = True,
 ) -> list[np.ndarray]:
-    """Fill the three arrays of one row, and give the slots of each text."""
+    """Fill the three arrays of one row, and give the slots of each text.
+
+    Unless it `shares` beginnings, each text is written whole, for a model that takes no mask.
+    """
     slots, used = {}, 0
     before = path = np.zeros(0, np.int32)
     # In this order, texts that begin alike are neighbours.
     for i in sorted(range(len(texts)), key=lambda i: texts[i].tobytes()):
-        text, shared = texts[i], shared_length(texts[i], before)
+        text, shared = texts[i], shared_length(texts[i], before) if shares else 0
         new = np.arange(used, used + len(text) - shared)
         tokens[new], positions[new] = text[shared:], np.arange(shared, len(text))
         before, path, used = text, np.concatenate([path[:shared], new]), used + len(new)

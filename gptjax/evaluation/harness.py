@@ -55,7 +55,7 @@ class HarnessModel(LM):
             ]
             for ids in tokenizer.encode_batch([request.args[0] for request in requests])
         ]
-        log_p = iter(self._scorer.score([*itertools.chain(*windows)]).log_p.tolist())
+        log_p = iter(self._scorer.score([*itertools.chain(*windows)], False).log_p.tolist())
         return [sum(next(log_p) for _ in document) for document in windows]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:

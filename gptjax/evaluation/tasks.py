@@ -142,7 +142,8 @@ def _choice(lm: LanguageModel, job: Evaluation) -> Results:
     for index, question in enumerate(asked):
         prompt = solved_examples(questions, index, job.shots, job.seed) + question.query
         pairs += [(prompt, question.answer(i)) for i in range(len(question.choices))]
-    log_p = iter(lm.scorer(job.context).score(encode_pairs(lm.tokenizer, pairs)).log_p)
+    requests = encode_pairs(lm.tokenizer, pairs)
+    log_p = iter(lm.scorer(job.context).score(requests, wants_greedy=False).log_p)
 
     right, right_by_length = [], []
     for _, choices, gold in asked:

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from gptjax.architectures import Model
 from gptjax.cache import Cache, resized, slots_of
 from gptjax.data.rows import shared_length
 from gptjax.generation.continuation import Continuation
 from gptjax.generation.ranking import Ranking, rank
 from gptjax.generation.sampling import Dials, Options
-from gptjax.generation.steps import CHUNK, State, decode, prefill, read_on, step
+from gptjax.generation.steps import CHUNK, State, decode, empty_cache, prefill, read_on, step
 from gptjax.mesh import HEADS, WHOLE, constrain
-from gptjax.model import GPT
 
 SMALLEST_BUCKET = 32
 FIRST_ROOM = 256  # Slots for new tokens at the start. A text that goes on longer gets more.
@@ -49,7 +49,7 @@ class Decoder:
     """Drives `steps`, compiling each once for every bucket of sizes."""
 
     def __init__(
-        self, model: GPT, vocab_size: int, mesh: Mesh | None = None, sheds: bool = False
+        self, model: Model, vocab_size: int, mesh: Mesh | None = None, sheds: bool = False
     ) -> None:
         """Ids from `vocab_size` up, which a padded model may have, are never drawn.
 
@@ -147,7 +147,7 @@ class Decoder:
             copies = math.gcd(*(len([*same]) for _, same in itertools.groupby(texts)))
             cache = self.call(prefill, params, tokens[::copies], copies=copies)
         else:
-            cache = self.call(GPT.empty_cache, batch=len(rows), slots=1)
+            cache = self.call(empty_cache, batch=len(rows), slots=1)
         # Waited for, or its time would hide behind a compilation.
         return jax.block_until_ready(self.state(cache, rows, positions))
 
@@ -173,7 +173,7 @@ class Decoder:
         cache, slots = memory.take(), self.bucket(max(FEWEST_CHAT_SLOTS, len(text) + 1 + CHUNK))
         known = 0 if keeps_hidden else shared_length(np.array(text), np.array(memory.tokens))
         if cache is None or memory.params is not params:
-            cache, known = self.call(GPT.empty_cache, batch=1, slots=slots), 0
+            cache, known = self.call(empty_cache, batch=1, slots=slots), 0
         elif slots_of(cache) != slots:
             cache = self.call(_resized, cache, slots=slots)
         while known < len(text):
@@ -239,10 +239,10 @@ def _settled(function: functools.partial[Any]) -> Callable[..., Any]:
     return settled
 
 
-def _only(_: GPT, state: State, rows: jax.Array) -> State:
+def _only(_: Model, state: State, rows: jax.Array) -> State:
     return jax.tree.map(lambda x: x[rows], state)
 
 
-def _resized(_: GPT, cache: Any, slots: int) -> Any:
+def _resized(_: Model, cache: Any, slots: int) -> Any:
     """Each token reads every slot, so the cache is kept little larger than the text."""
     return resized(cache, slots)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.cache import Cache, LayerCache, resized, slots_of
+from gptjax.architectures import Model
+from gptjax.cache import Cache, resized, slots_of
 from gptjax.generation.continuation import Continuation
 from gptjax.generation.decoder import Decoder
 from gptjax.generation.sampling import Dials
-from gptjax.generation.steps import CHUNK, decode
-from gptjax.model import GPT
+from gptjax.generation.steps import CHUNK, decode, empty_cache
 
 # Each size of the cache is a program to compile, during which every row waits.
 FEWEST_SLOTS = 256
@@ -38,7 +38,7 @@ class OpenBatch:
         slots = self._slots_for([row])
         if not self._cache:
             self._places = [self._idle]
-            self._cache = self._decoder.call(GPT.empty_cache, batch=1, slots=slots)
+            self._cache = self._decoder.call(empty_cache, batch=1, slots=slots)
         self._regroup(max(len(self._places), len(self) + 1), max(slots, slots_of(self._cache)))
         place = next(i for i, other in enumerate(self._places) if other.finish_reason)
         self._places[place] = row
@@ -87,11 +87,11 @@ class OpenBatch:
             self._cache += (layer,)
 
 
-def _with_row(_: GPT, layer: LayerCache, new: LayerCache, place: jax.Array) -> LayerCache:
+def _with_row(_: Model, layer: Any, new: Any, place: jax.Array) -> Any:
     (new,) = resized((new,), slots_of((layer,)))
     return jax.tree.map(lambda x, row: x.at[place].set(row[0]), layer, new)
 
 
-def _regrouped(_: GPT, layer: LayerCache, order: jax.Array, size: int, slots: int) -> LayerCache:
+def _regrouped(_: Model, layer: Any, order: jax.Array, size: int, slots: int) -> Any:
     rows = jnp.pad(order, (0, size - len(order)))
     return resized((jax.tree.map(lambda x: x[rows], layer),), slots)[0]

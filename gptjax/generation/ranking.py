@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gptjax.model import GPT
+from gptjax.architectures import Model
 
 MOST_RANKED = 20
 
@@ -22,7 +22,7 @@ class Ranking(NamedTuple):
 
 
 def rank(
-    model: GPT,
+    model: Model,
     params: Any,
     hidden: Float[Array, "token width"],
     targets: Int[Array, " token"],

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from gptjax.architectures import Model
 from gptjax.cache import Cache, slots_of
 from gptjax.generation.sampling import Dials, next_token
-from gptjax.model import GPT
 
 Marks = Float[Array, "batch time 2"]
 CHUNK = 16  # Tokens between visits to the host, where text is shown and endings are noticed.
@@ -30,7 +30,11 @@ class Drawn(NamedTuple):
     """What each was drawn from, for a caller that wants its probability."""
 
 
-def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"], copies: int) -> Cache:
+def empty_cache(model: Model, batch: int, slots: int) -> Cache:
+    return model.empty_cache(batch, slots)
+
+
+def prefill(model: Model, params: Any, tokens: Int[Array, "batch time"], copies: int) -> Cache:
     """Read prompts that are padded on the right, each for `copies` rows.
 
     Decoding overwrites the padding's slots.
@@ -40,7 +44,7 @@ def prefill(model: GPT, params: Any, tokens: Int[Array, "batch time"], copies: i
 
 
 def read_on(
-    model: GPT,
+    model: Model,
     params: Any,
     cache: Cache,
     tokens: Int[Array, "batch time"],
@@ -53,7 +57,7 @@ def read_on(
 
 
 def step(
-    model: GPT,
+    model: Model,
     params: Any,
     state: State,
     dials: Dials,
@@ -86,7 +90,7 @@ def step(
 
 
 def decode(
-    model: GPT, params: Any, state: State, dials: Dials, marks: Marks, wanted: Array
+    model: Model, params: Any, state: State, dials: Dials, marks: Marks, wanted: Array
 ) -> tuple[State, Drawn]:
     """Draw at least `wanted` tokens in every row, and at most CHUNK."""
     rows = len(state.token)
@@ -99,6 +103,6 @@ def decode(
 
     # A GPU would report to the host after every round of a loop whose length is not fixed.
     count = wanted if jax.default_backend() == "cpu" else CHUNK
-    blank = jnp.zeros((rows, CHUNK), jnp.int32), jnp.zeros((rows, CHUNK, model.config.n_embd))
+    blank = jnp.zeros((rows, CHUNK), jnp.int32), jnp.zeros((rows, CHUNK, model.width))
     state, tokens, hidden = jax.lax.fori_loop(0, count, one_token, (state, *blank))
     return state, Drawn(tokens, jnp.full(rows, count), hidden)

@@ -21,7 +21,7 @@ NEXT_TOP = 15
 
 
 def most_tokens(lm: LanguageModel) -> int:
-    config = lm.model.config
+    config = lm.gpt.config
     per_head = MAX_WEIGHTS // (config.n_layer * config.n_head)
     fitting = (n for n in range(MAX_TOKENS, 0, -1) if n * (n + 1) // 2 <= per_head)
     return min(config.context, next(fitting))

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from gptjax.architectures import Model
 from gptjax.config import Config
 from gptjax.data.batches import checked_ids, training_windows
 from gptjax.data.prepare import Tokens
 from gptjax.errors import require
 from gptjax.mesh import own_rows
-from gptjax.model import GPT
 from gptjax.objectives import Params, new_weights
 from gptjax.objectives.cross_entropy import cross_entropy
 from gptjax.scoring.scorer import Scorer
@@ -28,7 +28,7 @@ class TokenBatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pretrain:
-    model: GPT
+    model: Model
     tokens: Tokens
     config: Config
 

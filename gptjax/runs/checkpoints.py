@@ -134,6 +134,16 @@ def restore(run: Run, step: int | str, targets: Parts) -> Parts:
     return parts
 
 
+def stored_shapes(run: Run, step: int) -> Any:
+    """Of the parameters, as the checkpoint itself has them."""
+    path = run.checkpoint_path(step)
+    try:
+        found = ocp.checkpointables_metadata(path).metadata["params"]
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), found)
+    except Exception as error:
+        raise DamagedError(f"Cannot open the checkpoint {path}: {_damage(error, path)}") from error
+
+
 def _damage(error: BaseException, path: Any) -> str:
     """What is wrong with a checkpoint. Raises instead if the fault lies elsewhere.
 

@@ -13,7 +13,7 @@ from gptjax.files import write_atomically
 from gptjax.runs import metrics
 from gptjax.store import Store, is_address
 
-FORMAT = 2
+FORMAT = 3
 FROZEN = "frozen"  # Among the checkpoints: the starting weights, where training goes on using them.
 RUNS = Path("runs")
 COMMIT_FILE = "commit_success.txt"  # The last that orbax writes of a checkpoint.

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float
 
+from gptjax.architectures import Model
 from gptjax.data.rows import Rows
 from gptjax.mesh import ROWS, WHOLE, batch_shards, constrain, put
 from gptjax.model import GPT
@@ -19,7 +20,7 @@ SCORE = "score"
 """The parameters that a reward model has besides the GPT's."""
 
 
-def read(model: GPT, tokens: Any, positions: Any, ends: Any) -> Array:
+def read(model: Model, tokens: Any, positions: Any, ends: Any) -> Array:
     """The hidden states of packed rows, by a model that is bound to its parameters."""
     slots = jnp.arange(tokens.shape[1])
     visible = slots[:, None] < jnp.maximum(ends, slots + 1)[:, None]

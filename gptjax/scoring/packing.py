@@ -52,9 +52,11 @@ def sliding_windows(start: Ids, document: Ids, length: int, stride: int) -> Iter
         begin, scored = begin + stride, end
 
 
-def pack(requests: Sequence[Request], length: int, tokens: int, devices: int) -> Iterator[Batch]:
+def pack(
+    requests: Sequence[Request], length: int, tokens: int, devices: int, shares: bool = True
+) -> Iterator[Batch]:
     """Batches of about `tokens` slots for each device, in rows of at most `length`."""
-    trees = sorted(_trees(requests, length), key=_size)
+    trees = sorted(_trees(requests, length, shares), key=_size)
     last_width = 0
     while trees:
         width = min(length, max(SHORTEST_ROW, -(-trees[-1].size // ROW_MULTIPLE) * ROW_MULTIPLE))
@@ -67,20 +69,25 @@ def pack(requests: Sequence[Request], length: int, tokens: int, devices: int) ->
         if width != last_width:  # A new shape is compiled anyway, so it needs no empty rows.
             del rows[-(-sum(map(bool, rows)) // devices) * devices :]
         last_width = width
-        yield _lay_out(rows, width)
+        yield _lay_out(rows, width, shares)
 
 
 def _size(tree: Tree) -> int:
     return tree.size
 
 
-def _trees(requests: Sequence[Request], length: int) -> Iterator[Tree]:
+def _trees(requests: Sequence[Request], length: int, shares: bool) -> Iterator[Tree]:
     """Neighbouring requests with one context, as many as fit a row. Too long a context is cut."""
     tree = None
     for number, (context, continuation) in enumerate(requests):
         added = len(continuation) - 1  # The last token is predicted, but never read.
         context = context[added - length :]
-        if tree and tree.size + added <= length and np.array_equal(tree.context, context):
+        if (
+            shares
+            and tree
+            and tree.size + added <= length
+            and np.array_equal(tree.context, context)
+        ):
             tree.branches.append((number, continuation))
             tree = tree._replace(size=tree.size + added)
             continue
@@ -91,14 +98,14 @@ def _trees(requests: Sequence[Request], length: int) -> Iterator[Tree]:
         yield tree
 
 
-def _lay_out(rows: list[list[Tree]], width: int) -> Batch:
+def _lay_out(rows: list[list[Tree]], width: int, shares: bool) -> Batch:
     tokens, positions, ends = np.zeros((3, len(rows), width), np.int32)
     scored: list[Any] = []
     for row, trees in enumerate(rows):
         requests = [(n, tree.context, answer) for tree in trees for n, answer in tree.branches]
         # The last token is predicted, but never read.
         texts = [np.concatenate(request[1:]).astype(np.int32)[:-1] for request in requests]
-        paths = write_row(texts, tokens[row], positions[row], ends[row])
+        paths = write_row(texts, tokens[row], positions[row], ends[row], shares)
         for (number, context, answer), path in zip(requests, paths, strict=True):
             scored.append([row * width + path[len(context) - 1 :], answer, [number] * len(answer)])
     return Batch(tokens, positions, ends, *np.concatenate(scored, axis=1).astype(np.int32))

@@ -13,7 +13,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
-from gptjax.errors import NOT_FINITE, require
+from gptjax.architectures import Model
+from gptjax.baselines.ngram import Ngram
+from gptjax.errors import NOT_FINITE, NotFiniteError, require
 from gptjax.mesh import ROWS, WHOLE, batch_shards, constrain, put
 from gptjax.model import GPT
 from gptjax.products import dot_rows, slice_rows
@@ -37,7 +39,7 @@ class Scores(NamedTuple):
 
 class Scorer:
     def __init__(
-        self, model: GPT, params: Any, mesh: Mesh, length: int, quiet: bool = False
+        self, model: Model, params: Any, mesh: Mesh, length: int, quiet: bool = False
     ) -> None:
         """The model reads at most `length` tokens at once. `params` already lie on `mesh`."""
         self.length = length
@@ -47,7 +49,7 @@ class Scorer:
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._batch_tokens, self._block = CPU_SIZES if on_cpu else ACCELERATOR_SIZES
 
-    def score(self, requests: Sequence[Request]) -> Scores:
+    def score(self, requests: Sequence[Request], wants_greedy: bool = True) -> Scores:
         lengths = [len(request.continuation) for request in requests]
         require(
             max(lengths, default=0) <= self.length,
@@ -58,15 +60,17 @@ class Scorer:
             log.warning(f"{cut:,} prompts lose their start, to fit {self.length} tokens.")
         log_p, misses, done = np.zeros(len(requests)), np.zeros(len(requests), int), 0
         running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
-        batches = pack(requests, self.length, self._batch_tokens, self._shards)
+        shares = isinstance(self._model, GPT)
+        batches = pack(requests, self.length, self._batch_tokens, self._shards, shares)
         with Bar(sum(lengths), visible=not self._quiet) as bar:
             while (batch := next(batches, None)) or running:
                 if batch:
-                    running.append((batch.owners, self._launch(batch)))
+                    running.append((batch.owners, self._launch(batch, wants_greedy)))
                 if len(running) > 1 or not batch:  # One batch runs while the next is laid out.
                     owners, result = running.popleft()
                     log_ps, is_best = (np.asarray(x)[: len(owners)] for x in result)
-                    require(np.isfinite(log_ps).all(), NOT_FINITE)
+                    if not np.isfinite(log_ps).all():
+                        raise NotFiniteError(NOT_FINITE)
                     np.add.at(log_p, owners, log_ps)
                     np.add.at(misses, owners, ~is_best)
                     done += len(owners)
@@ -78,28 +82,42 @@ class Scorer:
     ) -> dict[str, float]:
         """Score every token of documents that hold `size` bytes in all."""
         windows = [w for d in documents for w in sliding_windows(start, d, self.length, stride)]
-        nats = -float(self.score(windows).log_p.sum())
+        nats = -float(self.score(windows, wants_greedy=False).log_p.sum())
         tokens = sum(len(window.continuation) for window in windows)
         return {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size, "tokens": tokens}
 
-    def _launch(self, batch: Batch) -> tuple[Array, Array]:
+    def _launch(self, batch: Batch, wants_greedy: bool) -> tuple[Array, Array]:
         # The head runs only where there is a token to score, in few sizes so as to compile little.
         multiple = -(-batch.tokens.size // (8 * self._shards)) * self._shards
         scored = [np.pad(x, (0, -len(x) % multiple)) for x in (batch.sources, batch.targets)]
         arrays = [put(x, NamedSharding(self._mesh, ROWS)) for x in [*batch[:3], *scored]]
         with jax.set_mesh(self._mesh):
             hidden = _hidden(self._model, self._params, *arrays[:3])
+            if isinstance(self._model, Ngram):
+                return _looked_up(self._model, wants_greedy, self._params, hidden, *arrays[3:])
             return _log_probabilities(self._model, self._block, self._params, hidden, *arrays[3:])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _hidden(model: GPT, params: Any, tokens: Array, positions: Array, ends: Array) -> Array:
+def _hidden(model: Model, params: Any, tokens: Array, positions: Array, ends: Array) -> Array:
     return read(model.bind({"params": params}), tokens, positions, ends)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+def _looked_up(
+    model: Ngram, wants_greedy: bool, params: Any, hidden: Array, sources: Array, targets: Array
+) -> tuple[Array, Array]:
+    """One token's probability needs no other's, but the first choice needs them all."""
+    x, bound = hidden.reshape(-1, hidden.shape[-1])[sources], model.bind({"params": params})
+    is_best = jnp.zeros(len(x), bool)
+    if wants_greedy:
+        is_best = targets == jax.lax.map(lambda row: bound.unembed(row).argmax(), x, batch_size=16)
+    return constrain(bound.log_p(x, targets), WHOLE), constrain(is_best, WHOLE)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _log_probabilities(
-    model: GPT,
+    model: Model,
     block: int,
     params: Any,
     hidden: Float[Array, "batch time width"],

@@ -34,8 +34,8 @@ def flops_per_token(config: Config) -> int:
 
 
 def peak_flops(config: Config, device: jax.Device, dtype: DTypeLike) -> float | None:
-    """Of one device, if it is known, and if `flops_per_token` holds for the objective."""
-    if config.train.objective != "pretrain":
+    """Of one device, if it is known, and if `flops_per_token` holds for the run."""
+    if (config.architecture, config.train.objective) != ("gpt", "pretrain"):
         return None
     known = (peak for name, peak in PEAK_TFLOPS.items() if re.search(name, device.device_kind))
     tflops = config.log.peak_tflops or (next(known, None) if dtype == jnp.bfloat16 else None)

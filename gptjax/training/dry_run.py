@@ -12,7 +12,7 @@ import numpy as np
 from gptjax.config import Config
 from gptjax.data.prepare import Recipe, Tokens
 from gptjax.data.sources import names_hub_dataset
-from gptjax.errors import LESS_MEMORY, UserError
+from gptjax.errors import LESS_MEMORY, UserError, require
 from gptjax.sharding import shaped
 from gptjax.tokenizer import load_tokenizer
 from gptjax.training.cost import flops_per_token, peak_flops
@@ -41,11 +41,12 @@ class Plan:
 
 def dry_run(config: Config, make_objective: MakeObjective | None = None) -> Plan:
     """Compiles the step, and makes no run. A mesh larger than this machine gets virtual devices."""
+    require(config.architecture != "ngram", "An n-gram model is counted, and has no step to plan.")
     config, devices = _with_devices(config)
     config, base = starting_point(config)
     hardware = Hardware.of(config, devices)
     tokens = _tokens_at_hand(config)
-    with jax.set_mesh(hardware.layout.mesh):
+    with hardware.in_use():
         job = Job(config, base, hardware, tokens or _stand_in(config), make_objective)
         log.info("Compiling the step")
         frozen = job.objective.start_shapes, jax.eval_shape(job.objective.inner.frozen)
@@ -61,7 +62,9 @@ def dry_run(config: Config, make_objective: MakeObjective | None = None) -> Plan
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = held + memory.temp_size_in_bytes
     count = config.train.last_step * config.train.batch_size * config.window
-    flops = count * flops_per_token(config)
+    flops = count * (
+        flops_per_token(config) if config.architecture == "gpt" else 6 * job.parameters
+    )
     epochs = "" if tokens else "; the epochs are known once `gptjax prepare` has run"
     if not tokens and (budget := config.data.max_tokens):
         epochs = f", {count / budget:.2f} epochs of data.max_tokens"

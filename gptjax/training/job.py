@@ -1,16 +1,18 @@
 """A config made concrete: the devices, the model, the tokens, and the programs to run."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from gptjax.architectures import build_model
 from gptjax.attention import Kernel, best_kernel, usable_kernel
 from gptjax.config import Config
 from gptjax.depth import Depth
@@ -18,7 +20,7 @@ from gptjax.errors import require
 from gptjax.mesh import AXES
 from gptjax.model import GPT, GPTConfig
 from gptjax.objectives import Explores
-from gptjax.precision import compute_dtype
+from gptjax.precision import compute_dtype, product_precision
 from gptjax.saved_model import SavedModel
 from gptjax.sharding import shaped, shardings
 from gptjax.training.feed import ExploringFeed, Feed, steps_per_call
@@ -51,18 +53,26 @@ class Hardware:
             2 * config.train.mask_documents if config.train.objective == "pretrain" else 3
         )
         shape = config.window, config.model.head_width, segment_axes
-        kernel = usable_kernel(best_kernel(device), dtype, *shape)
+        has_attention = config.architecture == "gpt"
+        kernel = usable_kernel(best_kernel(device), dtype, *shape) if has_attention else "plain"
         grid = " x ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES if mesh.shape[axis] > 1)
         processes = f" in {jax.process_count()} processes" if mesh.is_multi_process else ""
         log.info(
             f"Devices: {mesh.size} x {device.device_kind}{grid and f' ({grid})'}{processes}, "
-            f"{dtype}, {kernel} attention"
+            f"{dtype}{f', {kernel} attention' * has_attention}"
         )
         return cls(layout, dtype, kernel)
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        # The model asks for true float32 products itself, but Muon does not.
+        precision = jax.default_matmul_precision(product_precision(self.dtype))
+        with jax.set_mesh(self.layout.mesh), precision:
+            yield
+
 
 class Job:
-    """Makes no arrays of the model's size. Use it under `jax.set_mesh`."""
+    """Makes no arrays of the model's size. Use it under `Hardware.in_use`."""
 
     def __init__(
         self,
@@ -79,7 +89,9 @@ class Job:
         self.base, self.layout, self.dtype = base, hardware.layout, hardware.dtype
         train, layers = config.train, config.model.n_layer
         scan = layers > MOST_UNROLLED_LAYERS if train.scan_layers is None else train.scan_layers
-        model = GPT(self.config.model, hardware.dtype, hardware.kernel, Depth(train.remat, scan))
+        model: Any = build_model(self.config, hardware.dtype)
+        if isinstance(model, GPT):
+            model = model.clone(kernel=hardware.kernel, depth=Depth(train.remat, scan))
         make_objective = make_objective or STAGES[train.objective].make_objective
         objective = make_objective(model, data, self.config)
         shapes = model.parameter_shapes() if base else None
@@ -122,9 +134,10 @@ class Job:
     def describe(self, data: Data | None) -> list[str]:
         config, micro_batches = self.config, self.layout.micro_batches
         model, train = config.model, config.train
+        shape = f"{model.n_layer} layers" if config.architecture == "gpt" else config.architecture
         parts = f" in {micro_batches} micro-batches" if micro_batches > 1 else ""
         lines = [
-            f"Model: {self.parameters:,} parameters, {model.n_layer} layers of width "
+            f"Model: {self.parameters:,} parameters, {shape} of width "
             f"{model.n_embd}, vocabulary {model.vocab_size:,}",
             f"Plan: {train.steps:,} steps of {train.batch_size} x {config.window} tokens{parts}",
         ]

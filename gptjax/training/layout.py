@@ -16,6 +16,7 @@ from gptjax.objectives import Batch
 from gptjax.training.step import Inputs
 
 CPU_MICRO_BATCH_TOKENS = 1024  # More would spill out of the processor's cache.
+CPU_RECURRENT_TOKENS = 4096  # A cell's products have a row for each sequence, not for each token.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Layout:
         share = batch // shards
         micro = min(config.train.micro_batch_size or share, share)
         if not config.train.micro_batch_size and devices[0].platform == "cpu":
-            most = max(1, CPU_MICRO_BATCH_TOKENS // config.window)
+            is_parallel = config.architecture in ("gpt", "nplm")
+            tokens = CPU_MICRO_BATCH_TOKENS if is_parallel else CPU_RECURRENT_TOKENS
+            most = max(1, tokens // config.window)
             micro = max(rows for rows in range(1, min(most, share) + 1) if share % rows == 0)
         require(
             share % micro == 0,

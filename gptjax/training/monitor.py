@@ -7,7 +7,7 @@ import time
 import jax
 
 from gptjax import hosts
-from gptjax.errors import UserError
+from gptjax.errors import NotFiniteError
 from gptjax.progress import Bar, clock
 from gptjax.runs.directory import Run
 from gptjax.training.cost import flops_per_token, peak_flops
@@ -79,7 +79,7 @@ class Monitor:
 
     def _check_finite(self, step: int, stats: Stats) -> None:
         if stats.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise UserError(
+            raise NotFiniteError(
                 f"Stopped at step {step:,}: the last {stats.skipped_in_a_row} gradients were NaN "
                 "or infinite, and none was applied. Try a lower --optim.lr, with a new --out."
             )

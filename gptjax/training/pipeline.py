@@ -16,7 +16,6 @@ from gptjax.compiling import keep_compiled_programs
 from gptjax.config import Config
 from gptjax.errors import require
 from gptjax.files import cache_folder
-from gptjax.precision import product_precision
 from gptjax.reporting import plot_loss
 from gptjax.runs.claim import claim_run
 from gptjax.runs.directory import Manifest, Run
@@ -24,6 +23,7 @@ from gptjax.training.job import Hardware, Job
 from gptjax.training.loop import fit
 from gptjax.training.stages import STAGES, Data, MakeObjective
 from gptjax.training.start import first_lesson, starting_point
+from gptjax.training.tally import tally
 from gptjax.training.trackers import require_installed
 
 log = logging.getLogger(__name__)
@@ -68,15 +68,11 @@ def train(
     job = Job(config, base, hardware, data, make_objective)
     objective, version = type(job.objective.inner).__name__, base.version if base else None
     manifest = Manifest(job.config, data.fingerprint, objective, init_version=version)
-    with (
-        _shared_run(manifest, name, data) as run,
-        jax.set_mesh(hardware.layout.mesh),
-        # The model asks for true float32 products itself, but Muon does not.
-        jax.default_matmul_precision(product_precision(hardware.dtype)),
-    ):
-        for line in [*job.describe(data), f"Run: {run.name}"]:
-            log.info(line)
-        signal = fit(job, run)
+    with _shared_run(manifest, name, data) as run, hardware.in_use():
+        is_counted = config.architecture == "ngram"
+        lines = [f"Data: {data.summary}"] if is_counted else job.describe(data)
+        log.info("\n".join([*lines, f"Run: {run.name}"]))
+        signal = (tally if is_counted else fit)(job, run)
         hosts.from_lead(lambda: _leave_plot(run))
         hosts.from_lead(run.publish)
         step, metrics = hosts.from_lead(lambda: (run.latest_step(), run.last_metrics()))

@@ -28,6 +28,8 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
         config.data.path or not config.data.val_path,
         "data.val_path needs a --data.path to train on.",
     )
+    if config.architecture != "gpt":
+        return _checked_baseline(config), None
     if not config.init:
         require(
             not first_lesson(config),
@@ -41,6 +43,7 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
         )
         return config, None
     base = SavedModel.find(config.init)
+    base.require_gpt("trained further")
     require(
         objective == "reward" or not base.is_reward_model,
         f"{config.init} is a reward model, which cannot write. Start from the one it was made of.",
@@ -63,14 +66,50 @@ def starting_point(config: Config) -> tuple[Config, SavedModel | None]:
     ), base
 
 
-def _note_unused_settings(config: Config) -> None:
-    objective, defaults = config.train.objective, Config().flat()
-    needs = {f"{name}.": f"--config={name}" for name in ("dpo", "grpo") if name != objective}
+def refuse_what_init_decides(config: Config, names: set[str]) -> None:
+    """A preset's architecture gives way to --init silently, but a flag should not."""
+    if ignored := sorted(name for name in names if name.startswith("tokenizer.")):
+        log.warning(f"--{ignored[0]} has no effect: --init brings its own tokenizer.")
+    if fixed := {n for n in names if n.startswith("model.")} - {"model.context", "model.dropout"}:
+        theirs = Config(model=SavedModel.find(config.init).config).flat()
+        for name in sorted(fixed):
+            require(
+                config.flat()[name] == theirs[name],
+                f"--{name} cannot change {config.init}, which has {theirs[name]}. Leave it out.",
+            )
+
+
+def _checked_baseline(config: Config) -> Config:
+    name = config.architecture
+    require(
+        not (config.init or config.lora.rank) and config.train.objective == "pretrain",
+        f"Only a GPT takes --init, LoRA or tuning. {name} is trained on text, from the start.",
+    )
+    seen = {"ngram": ("order", config.ngram.order), "nplm": ("window", config.nplm.window)}
+    if name in seen:
+        setting, size = seen[name]
+        require(
+            2 * size <= config.window,  # Or a text would lose some whenever the window slides.
+            f"{name}.{setting}={size} needs sequences of {2 * size} tokens. Raise --model.context.",
+        )
+    if name != "ngram":
+        return config
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, steps=1))
+
+
+def unused_settings(config: Config) -> dict[str, str]:
+    """The settings that do not reach this run, each with the flag that it would need."""
+    kinds = config.train.objective, config.architecture
+    needs = {f"{n}.": f"--config={n}" for n in ("dpo", "grpo", "ngram", "nplm") if n not in kinds}
     needs |= {} if config.lora.rank else {"lora.": "--lora.rank"}
-    for key, value in config.flat().items():
-        for section, flag in needs.items():
-            if key.startswith(section) and value != defaults[key]:
-                log.warning(f"{key} has no effect without {flag}.")
+    return {k: flag for k in config.flat() for start, flag in needs.items() if k.startswith(start)}
+
+
+def _note_unused_settings(config: Config) -> None:
+    values, defaults = config.flat(), Config().flat()
+    for key, flag in unused_settings(config).items():
+        if values[key] != defaults[key]:
+            log.warning(f"{key} has no effect without {flag}.")
 
 
 def first_lesson(config: Config) -> Config | None:

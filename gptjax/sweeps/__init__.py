@@ -1,0 +1,1 @@
+"""Many runs at once: a grid of settings, its table, and the scaling law that it shows."""

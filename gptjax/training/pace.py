@@ -1,0 +1,32 @@
+"""How fast a config trains on this machine."""
+
+import time
+
+import jax
+import numpy as np
+
+from gptjax.config import Config
+from gptjax.errors import require
+from gptjax.training.job import Hardware, Job
+from gptjax.training.stages import Data
+
+
+def steps_per_second(config: Config, data: Data, seconds: float) -> float:
+    """Takes real steps for about that long, after compiling, and keeps nothing."""
+    require(
+        config.train.objective == "pretrain" and not config.init,
+        "Only training on text, from the start, can be given a time.",
+    )
+    hardware = Hardware.of(config, jax.devices())
+    with hardware.in_use():
+        job, frozen = Job(config, None, hardware, data), (None, None)
+        state, take_steps = job.init(None), job.lower(frozen).compile()
+        marks = []
+        for call in job.feed().calls(0, lambda: (None, None)):
+            state, stats = take_steps(state, frozen, call.inputs, np.int32(call.updates))
+            jax.block_until_ready(stats)
+            marks.append((call.steps.stop, time.perf_counter()))
+            steps, elapsed = np.subtract(marks[-1], marks[0])  # The first call warms up.
+            if elapsed > seconds:
+                break
+    return float(steps / elapsed)
