@@ -1,8 +1,5 @@
-"""A gru, on the text and tokenizer of `tiny`."""
-
-from dataclasses import replace
+"""A network of gated recurrent units, on the text and tokenizer of `tiny`."""
 
 from gptjax.config import load_config
 
-lstm = load_config("lstm")
-config = replace(lstm, architecture="gru")
+config = load_config("lstm").changed({"architecture": "gru"})

@@ -1,7 +1,5 @@
 """A 5-gram model with Kneser-Ney smoothing, on the text and tokenizer of `tiny`."""
 
-from dataclasses import replace
-
 from gptjax.config import load_config
 
-config = replace(load_config("tiny"), architecture="ngram")
+config = load_config("tiny").changed({"architecture": "ngram"})

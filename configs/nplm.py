@@ -1,14 +1,7 @@
 """Bengio's feed-forward model, on the text and tokenizer of `tiny`."""
 
-from dataclasses import replace
-
 from gptjax.config import load_config
-from gptjax.model import GPTConfig
 
-tiny = load_config("tiny")
-config = replace(
-    tiny,
-    architecture="nplm",
-    model=GPTConfig(context=128, n_layer=1, n_head=1, n_embd=256, init_std=0.05),
-    train=replace(tiny.train, steps=1000),
+config = load_config("rnn").changed(
+    {"architecture": "nplm", "nplm.window": 5, "nplm.features": 128, "train.steps": 800}
 )

@@ -1,8 +1,7 @@
-"""A rnn, on the text and tokenizer of `tiny`."""
-
-from dataclasses import replace
+"""Elman's recurrent network, on the text and tokenizer of `tiny`."""
 
 from gptjax.config import load_config
 
-lstm = load_config("lstm")
-config = replace(lstm, architecture="rnn")
+config = load_config("lstm").changed(
+    {"architecture": "rnn", "optim.kind": "muon", "train.batch_size": 32}
+)

@@ -1,10 +1,17 @@
 """The code in the docs runs, on GPT-2 as written, and on a small run in the plain suite."""
 
 import doctest
+import functools
 import re
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from helpers import GPT2_BLOCK, random_tokens, write
+
+from gptjax.architectures import build_model
+from gptjax.config import Config
 
 ROOT = Path(__file__).parent.parent
 GPT2 = "openai-community/gpt2"
@@ -42,6 +49,18 @@ def test_the_snippets_that_look_inside(capsys):
     exec("\n".join(re.findall("```python\n(.*?)```", page("inside.md"), re.S)), names)
     assert capsys.readouterr().out.splitlines() == ["(1, 12, 5, 5)", " dog", " cat", " bark"]
     assert names["slopes"].shape == (1, 3, 3072) and names["slopes"].any()
+
+
+def test_the_module_in_the_docs_reads_the_same_from_its_cache():
+    (source,) = re.findall("```python\n(.*?)```", page("baselines.md"), re.S)
+    model = build_model(
+        Config(model=GPT2_BLOCK, architecture=f"{write('mine.py', source)}:Residual")
+    )
+    tokens = random_tokens(GPT2_BLOCK, 1, 4)
+    apply = functools.partial(jax.jit(model.apply), jax.jit(model.init)(jax.random.key(0), tokens))
+    _, cache = apply(tokens[:, :2], cache=model.empty_cache(1, 4))
+    logits, _ = apply(tokens[:, 2:], np.array([[2, 3]]), cache)
+    np.testing.assert_allclose(logits, apply(tokens)[:, 2:], atol=1e-5)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

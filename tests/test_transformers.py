@@ -22,7 +22,7 @@ from helpers import (
 from test_tokenizer import HARD_TEXTS
 
 import gptjax
-from gptjax.config import load_config, presets
+from gptjax.config import ARCHITECTURES, load_config, presets
 from gptjax.huggingface.settings import read_settings, write_settings
 from gptjax.huggingface.weights import write_weights
 from gptjax.model import GPT
@@ -122,7 +122,11 @@ def test_export_gives_our_logits(hf, name, tied, tmp_path):
 # The larger GPT-2s are the same model once they are shrunk, and tuning has no model of its own.
 @pytest.mark.parametrize(
     "preset",
-    [name for name in presets() if not name.startswith(("gpt2_", "sft", "reward", "dpo", "grpo"))],
+    [
+        name
+        for name in presets()
+        if not name.startswith(("gpt2_", "sft", "reward", "dpo", "grpo", *ARCHITECTURES[1:]))
+    ],
 )
 def test_every_preset_exports_with_the_same_ids_and_greedy_text(hf, preset, corpus):
     small = small_config(corpus, "run", steps=40)

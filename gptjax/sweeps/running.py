@@ -20,12 +20,13 @@ from gptjax.runs import metrics
 from gptjax.runs.checkpoints import stored_shapes
 from gptjax.runs.directory import Run
 from gptjax.sweeps.grid import Cell, identity
+from gptjax.training.job import count_parameters
 from gptjax.training.pace import steps_per_second
 from gptjax.training.pipeline import train
 from gptjax.training.start import starting_point
 
 NOTES_FILE = "sweep.json"
-PROBE_SECONDS = 3
+PROBE_SECONDS = 4
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ def _is_finished(run: Run, text: Tokens | None) -> bool:
 
 def _measured(cell: Cell, run: Run, text: Tokens | None) -> Result:
     config, last = run.read_manifest().config, run.last_metrics()
-    parameters = sum(x.size for x in jax.tree.leaves(stored_shapes(run, run.latest_step())))
+    parameters = count_parameters(stored_shapes(run, run.latest_step()))
     if not text:
         return Result(cell, run.path, last, parameters)
     per_step = config.train.batch_size * config.window

@@ -106,7 +106,9 @@ class Job:
     @property
     def parameters(self) -> int:
         """The model's, whether or not they are trained."""
-        return _count(self.objective.model_shapes if self.config.lora.rank else self.shapes.params)
+        return count_parameters(
+            self.objective.model_shapes if self.config.lora.rank else self.shapes.params
+        )
 
     def feed(self, schedule_start: int = 0) -> Feed:
         if isinstance(inner := self.objective.inner, Explores):
@@ -142,7 +144,7 @@ class Job:
             f"Plan: {train.steps:,} steps of {train.batch_size} x {config.window} tokens{parts}",
         ]
         if config.lora.rank:
-            lines[0] += f"; LoRA trains {_count(self.shapes.params):,}"
+            lines[0] += f"; LoRA trains {count_parameters(self.shapes.params):,}"
         if isinstance(self.objective.inner, Explores):
             lines[1] = f"Plan: {train.last_step:,} steps of {train.batch_size} answers"
         if data:
@@ -151,7 +153,7 @@ class Job:
         return lines
 
 
-def _count(tree: Any) -> int:
+def count_parameters(tree: Any) -> int:
     return sum(x.size for x in jax.tree.leaves(tree))
 
 

@@ -26,7 +26,7 @@ def steps_per_second(config: Config, data: Data, seconds: float) -> float:
             state, stats = take_steps(state, frozen, call.inputs, np.int32(call.updates))
             jax.block_until_ready(stats)
             marks.append((call.steps.stop, time.perf_counter()))
-            steps, elapsed = np.subtract(marks[-1], marks[0])  # The first call warms up.
-            if elapsed > seconds:
+            if marks[-1][1] - marks[0][1] > seconds:  # The first call only warms up.
                 break
-    return float(steps / elapsed)
+    steps, times = np.diff(marks, axis=0).T
+    return float((steps / times).max())  # Other work on the machine only ever slows a call down.
