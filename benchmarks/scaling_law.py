@@ -12,6 +12,7 @@ import gptjax
 from gptjax.architectures import build_model
 from gptjax.config import load_config
 from gptjax.runs.directory import Run
+from gptjax.sweeps.grid import Grid
 from gptjax.training.job import count_parameters
 
 WIDTHS, STEPS = (32, 48, 72, 112), (200, 400, 800, 1600)
@@ -29,7 +30,7 @@ def main() -> None:
     flags, began = parser.parse_args(), time.perf_counter()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("gptjax").setLevel(logging.INFO)
-    fixed = {"data.path": flags.text, "train.eval_every": 10_000, "train.save_every": 10_000}
+    fixed: Grid = {"data.path": flags.text, "train.eval_every": 10_000, "train.save_every": 10_000}
     summary = gptjax.sweep({**fixed, SHAPE: [*map(shape, WIDTHS)], "train.steps": STEPS}, flags.out)
     print(f"{summary}\n\nThe sweep took {(time.perf_counter() - began) / 60:.1f} minutes.")
     if not (fit := summary.scalings[0].fit):

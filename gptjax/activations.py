@@ -85,6 +85,8 @@ class HookedGPT(GPT):
 
 
 def _with_hooks(model: GPT, hooks: list[tuple[str, Hook]]) -> GPT:
+    kind = type(model)  # A subclass would lose its own methods here.
+    require(kind in (GPT, HookedGPT), f"Only the GPT itself can be tapped, not a {kind.__name__}.")
     for name, _ in hooks:
         require(isinstance(name, str), f"An activation's name is a string, not {name!r}.")
     earlier = model.hooks if isinstance(model, HookedGPT) else ()

@@ -180,6 +180,17 @@ def own(body):
     return Config(model=SHAPE, architecture=f"{write('own.py', start + body)}:Own")
 
 
+@pytest.mark.parametrize("padding", ["SAME", "CAUSAL"])
+def test_a_module_that_goes_round_past_is_refused(padding):
+    config = own(f"""import flax.linen as nn
+  @nn.compact
+  def read(self, tokens, past):
+    x = self.embed(tokens)
+    return x + self.nn.Conv(16, 3, padding="{padding}", kernel_init=self.nn.zeros)(x)""")
+    with pytest.raises(UserError, match="only through `past`"):
+        gptjax.train(config)
+
+
 def test_a_module_with_no_cell_is_decoded_too():
     model = build_model(own("def read(self, tokens, past): return self.embed(tokens)"))
     table = np.eye(40, 16, dtype=np.float32)

@@ -130,7 +130,7 @@ def test_a_newer_format_or_a_damaged_checkpoint_is_named(trained_run):
         file.write_bytes(b"")
     with pytest.raises(UserError, match=r"Cannot open the checkpoint .*150"):
         gptjax.load("run", checkpoint=150)
-    run.config_path.write_text(json.dumps({"format": 3}))
+    run.config_path.write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match="needs a newer gptjax"):
         gptjax.load("run")
 

@@ -15,7 +15,7 @@ import gptjax
 from gptjax.cli import main
 from gptjax.generation import open_batch
 from gptjax.generation.open_batch import OpenBatch
-from gptjax.generation.sampling import NO_TOKEN
+from gptjax.generation.sampling import NO_TOKEN, Options
 from gptjax.server import app, engine
 from gptjax.server.running import listen
 
@@ -99,6 +99,36 @@ def test_a_chat_is_the_librarys_whole_or_streamed(served, lm):
         user("b"),
     ]
     assert served.chat(again, temperature=0).usage.total_tokens <= 96
+
+
+def test_the_clients_stream_helper_joins_several_choices(served):
+    settings = {"n": 3, "seed": 2, "max_tokens": 8, "logprobs": True, "temperature": 3}
+    with served.client.chat.completions.stream(
+        model="small", messages=[user("a")], **settings
+    ) as s:
+        streamed = s.until_done().current_completion_snapshot.choices
+    for got, whole in zip(streamed, served.chat([user("a")], **settings).choices, strict=True):
+        assert got.message.content == whole.message.content
+        log_ps = [[x.logprob for x in choice.logprobs.content] for choice in (got, whole)]
+        assert log_ps[0] == pytest.approx(log_ps[1], abs=1e-4)
+
+
+def test_a_fault_while_scoring_a_prompt_is_answered(served, monkeypatch):
+    def out_of_memory(hidden, targets):
+        raise MemoryError
+
+    monkeypatch.setattr(served.engine, "_rank", out_of_memory)
+    monkeypatch.setattr(engine, "READING_SECONDS", 0)
+    request = {"prompt": "The cat sees", "echo": True, "logprobs": 1, "max_tokens": 0}
+    assert served.ask(TEXT, request)[0] == 503
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_a_character_that_a_prompt_of_ids_begins_is_not_lost(lm, cut):
+    ids = lm.tokenizer.encode("聪 cat")
+    (row,) = lm.continuations([ids[:cut]], Options(max_new_tokens=len(ids) - cut))
+    row.add(ids[cut:])
+    assert row.text == "聪 cat"
 
 
 def test_log_probabilities_equal_numpy_for_the_prompt_and_the_answer(served, lm):

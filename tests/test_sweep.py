@@ -9,6 +9,7 @@ from helpers import metrics, story, write
 
 import gptjax
 from gptjax.cli import main
+from gptjax.config import load_config
 from gptjax.errors import UserError
 from gptjax.sweeps.grid import cells
 from gptjax.sweeps.law import Law
@@ -57,6 +58,9 @@ def test_a_sweep_goes_on_after_ctrl_c_and_skips_what_is_finished(small, capsys, 
     calls.clear()
     assert swept(capsys, *flags, "--tune=optim.lr")["rows"] == [old] and not calls
 
+    # A run that was extended by hand no longer stands for its row.
+    assert main(["train", flags[0], "--seed=1", f"--out={row['runs'][1]}", "--train.steps=9"]) == 0
+    assert main(["sweep", flags[0], "--seed=1"]) == 2 and "9 there" in capsys.readouterr().err
     write("story.txt", story(1500, seed=1))
     assert main(["sweep", *flags]) == 2 and "has changed" in capsys.readouterr().err
 
@@ -82,7 +86,8 @@ def test_settings_that_do_not_reach_a_model_make_no_more_runs_of_it():
     ] * 4
     assert found[0].labels == {"config": "ngram", "ngram.order": 2}
     assert found[-1].title == "config=tiny optim.lr=0.02 model.n_embd=64 model.n_head=4"
-    assert len({cell.folder for cell in found}) == 11
+    assert len({cell.file_name for cell in found}) == 11
+    assert cells({"architecture": "lstm", "model.n_embd": 51})[0].config.model.n_embd == 51
 
 
 @pytest.fixture
@@ -94,7 +99,7 @@ def by_law(monkeypatch):
         config = cell.config
         n, d = 36 * config.model.n_embd**2, 2048 * config.train.steps
         loss = law.loss(n, d) + (config.optim.lr == 0.1) * n / 1e6
-        return Result(cell, Path(cell.folder), {"val_bpb": loss}, n, d, 1.0, d / 1e7, "text")
+        return Result(cell, Path(cell.file_name), {"val_bpb": loss}, n, d, 1.0, d / 1e7, "text")
 
     monkeypatch.setattr(Runner, "run", lambda self, cells: [*map(result, cells)])
     monkeypatch.setattr("gptjax.sweeps.law.RESAMPLES", 10)
@@ -119,6 +124,8 @@ def test_it_says_when_there_is_no_law(by_law):
     summary = gptjax.sweep({"model.n_embd": [32, 64], "train.steps": [100, 400, 1600]})
     assert "cannot support a scaling law. It takes 3 model sizes" in str(summary)
     assert [path.name for path in summary.plots] == ["sweep.png"]
+    grid = {("model.n_embd", "optim.lr"): [(32, 0.01), (64, 0.02)], "train.steps": [100, 400]}
+    assert "add --tune=optim.lr" in str(gptjax.sweep(grid))
 
 
 @pytest.mark.parametrize(
@@ -135,11 +142,12 @@ def test_it_says_when_there_is_no_law(by_law):
         ("--train.log_every=1,2", "does not change a result"),
         ("--lora.alpha=1,2", "no effect"),
         ("--seed=0,1 --tune=optim.lr", "give it several values"),
-        ("--data.path=a,b --tune=data.path", "do not compare"),
+        ("--data.path=a,b --tune=data.path", "changes what is scored"),
         ("--data.path=story.txt,absent.txt", "absent.txt"),
-        ("--train.steps=5 --seconds=5", "either seconds"),
+        ("--architecture=lstm,absent.py:Mine", "no file absent.py"),
+        ("--train.steps:seed=5:0 --seconds=5", "either seconds"),
         ("--seed=0,1 --out=.", "something other than a sweep"),
-        (f"--seed={','.join(map(str, range(1001)))}", "at most 1,000"),
+        (f"--seed={','.join(map(str, range(5001)))}", "at most 5,000"),
     ],
     ids=lambda text: text[:30],
 )
@@ -148,6 +156,7 @@ def test_a_mistake_is_named_before_any_training(small, flags, message, capsys):
     assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
-def test_a_size_cannot_be_swept_from_a_trained_model(trained_run):
+def test_a_trained_model_brings_its_preset_and_its_size(trained_run):
+    assert cells({"init": trained_run})[0].config.optim == load_config("finetune").optim
     with pytest.raises(UserError, match="n_layer cannot change"):
         cells({"init": trained_run, "model.n_layer": [1, 2]})

@@ -45,7 +45,7 @@ def main(flags: list[str], program: str) -> int:
     if options.json:
         print(json.dumps(_as_json(summary), ensure_ascii=False))
     else:
-        print(f"{summary}\n\nWrote {' and '.join(map(os.path.relpath, summary.plots))}.")
+        print(summary, *(f"Wrote {os.path.relpath(plot)}." for plot in summary.plots), sep="\n\n")
     return 0
 
 

@@ -59,7 +59,7 @@ class Continuation:
             new = self._undecoded_text()
             if self.generated == self.options.max_new_tokens:
                 self._finish("length")
-            elif not new.endswith(UNFINISHED):
+            elif new and not new.endswith(UNFINISHED):
                 self._anchor, self._decoded = self._decoded, len(self.tokens)
                 self._show(new)
 
@@ -74,7 +74,9 @@ class Continuation:
     def _undecoded_text(self) -> str:
         # Some tokenizers drop a space at the start, so the tokens before are decoded as well.
         known = self._tokenizer.decode(self.tokens[self._anchor : self._decoded])
-        return self._tokenizer.decode(self.tokens[self._anchor :])[len(known) :]
+        text = self._tokenizer.decode(self.tokens[self._anchor :])
+        # A prompt of ids can end within a character, which the new tokens then complete.
+        return text[len(known if text.startswith(known) else known.rstrip(UNFINISHED)) :]
 
     def _show(self, new: str) -> None:
         text, stops = self._held + new, self.options.stop

@@ -81,26 +81,27 @@ class Choice:
                 scored = [Scored(self.speller.bytes(tokens[0]), self._place(tokens[0]), None, [])]
                 first = 1
             if tokens[first:]:
-                scored += self._scored(tokens[first:], np.concatenate(hidden)[first - 1 :], rank)
+                ranking = rank(np.concatenate(hidden)[first - 1 :], tokens[first:])
+                scored += self._scored(tokens[first:], ranking)
         self._place = self.speller.placer(len(self.prompt))
         text = "" if self.echo is None else self.prompt
         return Piece(self.index, text, scored, self.row.finish_reason)
 
-    def add(self, tokens: list[int], hidden: np.ndarray, rank: Rank) -> Piece:
+    def add(self, tokens: list[int], ranking: Ranking | None) -> Piece:
         """A token is reported once its text is, so nothing past a stop string shows."""
         row, before = self.row, len(self.row.tokens)
         row.add(tokens)
-        if self.top is not None and (kept := row.tokens[before:]):
-            self._held += self._scored(kept, hidden[: len(kept)], rank)
+        if ranking:
+            self._held += self._scored(row.tokens[before:], ranking)
         text, self._shown = row.text[self._shown :], len(row.text)
         is_whole = row.finish_reason == "length" or row.ending
         due = sum(bool(is_whole) or x.offset < len(self.prompt) + self._shown for x in self._held)
         scored, self._held = self._held[:due], self._held[due:]
         return Piece(self.index, text, scored, row.finish_reason)
 
-    def _scored(self, tokens: list[int], hidden: np.ndarray, rank: Rank) -> list[Scored]:
-        ranking, spell, scored = rank(hidden, tokens), self.speller.bytes, []
-        require(np.isfinite(ranking.log_p).all(), NOT_FINITE)
+    def _scored(self, tokens: list[int], ranking: Ranking) -> list[Scored]:
+        spell, scored = self.speller.bytes, []
+        require(np.isfinite(ranking.log_p[: len(tokens)]).all(), NOT_FINITE)
         for i, token in enumerate(tokens):
             ids, values = (x[i, : self.top].tolist() for x in (ranking.top_ids, ranking.top_log_p))
             top = [*zip(map(spell, ids), values, strict=True)]

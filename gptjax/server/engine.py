@@ -9,11 +9,15 @@ import platform
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from gptjax.errors import UserError, first_line, is_out_of_memory
 from gptjax.generation.continuation import Continuation
 from gptjax.generation.decoder import Memory
 from gptjax.generation.open_batch import OpenBatch
+from gptjax.generation.ranking import Ranking
 from gptjax.generation.sampling import Options
 from gptjax.generation.steps import CHUNK
 from gptjax.language_model import LanguageModel
@@ -54,7 +58,9 @@ class Engine:
 
     def start(self) -> None:
         """First compiles every size of batch for short texts, so that no client waits for those."""
-        prompt = [self._lm.tokenizer.eot_id] * min(2, self._lm.model.config.context)
+        eot, context = self._lm.tokenizer.eot_id, self._lm.model.config.context
+        collections.deque(self._read([eot] * min(READ_TOKENS, context - 1), Memory()))
+        prompt = [eot] * min(2, context)
         for row in self._lm.continuations([prompt] * self._batch_size, Options(max_new_tokens=1)):
             collections.deque(self._read(prompt[:-1], self._last_prompt))
             self._batch.join(row, self._last_prompt.cache or ())
@@ -105,7 +111,8 @@ class Engine:
                 else:
                     self._decode()
             except Exception as error:  # The cache may be lost, but the next request needs none.
-                self._fail([order for order, _ in self._running.values()], _explained(error))
+                under_way = [*self._running.values(), *filter(None, [newcomer])]
+                self._fail([order for order, _ in under_way], _explained(error))
             self._drop_ended()
             if not (self._running or self._waiting):
                 _give_back_memory()
@@ -135,16 +142,28 @@ class Engine:
         began = time.perf_counter()
         is_anyone_new = any(row.generated == 0 for row in self._batch)
         usual = min(CHUNK, max(1, round(CHUNK_SECONDS / self._seconds_per_token)))
-        for row, (tokens, hidden) in self._batch.advance(1 if is_anyone_new else usual).items():
+        drawn = self._batch.advance(1 if is_anyone_new else usual)
+        rankings = self._rankings(drawn)
+        for row, (tokens, _) in drawn.items():
             order, choice = self._running[row]
-            self._tell(order, functools.partial(choice.add, tokens, hidden, self._rank))
+            self._tell(order, functools.partial(choice.add, tokens, rankings.get(row)))
         self._decoded_at = time.perf_counter()
         self._seconds_per_token = (self._decoded_at - began) / len(tokens)
+
+    def _rankings(self, drawn: dict[Continuation, Any]) -> dict[Continuation, Ranking]:
+        """For the rows that want probabilities, all together: each call reads the whole head."""
+        if not (rows := [row for row in drawn if self._running[row][1].top is not None]):
+            return {}
+        tokens, hidden = (np.array(x) for x in zip(*map(drawn.get, rows), strict=True))
+        ranking = self._rank(np.concatenate(hidden[:, : tokens.shape[1]]), tokens.ravel().tolist())
+        by_row = zip(*(np.split(x, len(rows)) for x in ranking), strict=True)
+        return dict(zip(rows, map(Ranking._make, by_row), strict=True))
 
     def _tell(self, order: Order, make_piece: Callable[[], Piece]) -> None:
         try:
             piece = make_piece()
         except UserError as error:  # One row's NaN does not reach its neighbours.
+            self._last_prompt = Memory()  # Nor may it stay in a slot that the next prompt masks.
             return self._fail([order], _explained(error))
         if piece.text or piece.scored or piece.finish_reason:
             order.deliver(piece)

@@ -38,13 +38,15 @@ class Reply:
         return self._head | {"choices": [*map(self._choice, joined)], "usage": self._usage()}
 
     async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
-        begun: set[int] = set()
         counts = self._body.stream_options.include_usage
         head = self._head | {"usage": None} if counts else self._head
+        # The openai client's stream helper needs each choice opened in order, with no token.
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        for index in range(len(self._choices) if self._is_chat else 0):
+            yield _event(head | {"choices": [{"index": index, **opening, "finish_reason": None}]})
         try:
             async for piece in pieces:
-                yield _event(head | {"choices": [self._choice(piece, piece.choice not in begun)]})
-                begun.add(piece.choice)
+                yield _event(head | {"choices": [self._choice(piece)]})
         except Refusal as refusal:  # Too late for a status.
             yield _event(refusal.body())
             return
@@ -52,11 +54,13 @@ class Reply:
             yield _event(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _choice(self, piece: Piece, is_first: bool = True) -> Json:
+    def _choice(self, piece: Piece) -> Json:
         content: Json = {"text": piece.text}
         if self._is_chat:
-            message = ({"role": "assistant"} if is_first else {}) | {"content": piece.text}
-            content = {"delta" if self._body.stream else "message": message}
+            said = {"content": piece.text}
+            content = (
+                {"delta": said} if self._body.stream else {"message": {"role": "assistant", **said}}
+            )
         logprobs = None
         if self._choices[piece.choice].top is not None:
             logprobs = (_chat_logprobs if self._is_chat else _text_logprobs)(piece.scored)

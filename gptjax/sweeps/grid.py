@@ -14,7 +14,7 @@ from gptjax.errors import UserError, require
 from gptjax.runs.claim import MAY_CHANGE
 from gptjax.training.start import refuse_what_init_decides, unused_settings
 
-MAX_RUNS = 1000
+MAX_COMBINATIONS = 5000
 BLOCK = "n_head n_kv_head head_dim n_hidden position rotary mlp attention_bias qk_norm".split()
 NOT_READ = {name: tuple(f"model.{setting}" for setting in BLOCK) for name in ARCHITECTURES[1:]}
 NOT_READ["nplm"] += "model.n_layer", "model.norm", "model.bias", "model.tied_head"
@@ -36,13 +36,13 @@ class Cell:
         return " ".join(f"{key}={value}" for key, value in self.labels.items()) or "the only run"
 
     @property
-    def folder(self) -> str:
+    def file_name(self) -> str:
         words = (f"{key.rpartition('.')[2]}={Path(str(x)).name}" for key, x in self.labels.items())
         readable = re.sub(r"[^\w=.,-]", "_", ",".join(words)).encode()[:150].decode(errors="ignore")
-        return f"{readable or 'run'}-{identity(self.config)}"
+        return readable or "run"
 
 
-def identity(config: Config, *ignored: str) -> str:
+def identity(config: Config, *ignored: str, inputs: str = "") -> str:
     """Of what decides a run's result. Defaults are left out, since later versions add some."""
     ignored, defaults = (*MAY_CHANGE, *_unused(config), *ignored), Config().flat()
     settings = [
@@ -50,20 +50,25 @@ def identity(config: Config, *ignored: str) -> str:
         for key, value in sorted(config.flat().items())
         if value != defaults[key] and not key.startswith(ignored)
     ]
-    return hashlib.sha256(repr(settings).encode()).hexdigest()[:10]
+    return hashlib.sha256(f"{settings}{inputs}".encode()).hexdigest()[:10]
 
 
 def cells(grid: Grid) -> list[Cell]:
     """Those that differ only in what does not reach them, such as an n-gram's rate, are one."""
-    axes = [_axis(keys, values) for keys, values in ({"config": "tiny"} | dict(grid)).items()]
-    keys = [key for axis in axes for key in axis[0]]
+    axes = [_axis(keys, values) for keys, values in grid.items()]
+    keys = settings_of(grid)
+    if "config" not in keys:
+        axes.append([{"config": "finetune" if "init" in keys else "tiny"}])
     for key in keys:
         require(keys.count(key) == 1, f"{key} is given twice.")
         if key != "config":
             require_setting(key)
         require(not key.startswith(("out", "cluster.")), f"A sweep's runs cannot set {key}.")
     count = math.prod(map(len, axes))
-    require(count <= MAX_RUNS, f"That makes {count:,} runs, and a sweep has at most {MAX_RUNS:,}.")
+    require(
+        count <= MAX_COMBINATIONS,
+        f"That makes {count:,} combinations, and a sweep has at most {MAX_COMBINATIONS:,}.",
+    )
     varied = [key for axis in axes for key in axis[0] if any(x[key] != axis[0][key] for x in axis)]
     for key in varied:
         require(not key.startswith(MAY_CHANGE), f"{key} does not change a result. Give one value.")
@@ -79,6 +84,10 @@ def cells(grid: Grid) -> list[Cell]:
     for key in {*varied} - {key for cell in found.values() for key in cell.labels}:
         raise UserError(f"{key} has no effect on any of these runs. Leave it out.")
     return [*found.values()]
+
+
+def settings_of(grid: Grid) -> list[str]:
+    return [key for keys in grid for key in ([keys] if isinstance(keys, str) else keys)]
 
 
 def _axis(keys: str | tuple[str, ...], values: Any) -> list[dict[str, Any]]:
@@ -100,6 +109,8 @@ def _cell(preset: Config, values: dict[str, Any], varied: list[str]) -> Cell:
     }
     unused = _unused(preset.changed(kinds))
     changes = {k: x for k, x in changes.items() if not k.startswith(unused)}
+    if "model.n_head" in unused:  # So that any width passes the checks on heads.
+        changes |= {"model.n_head": 1, "model.n_kv_head": None, "model.positions": "learned"}
     config = preset.changed(changes | {"cluster.processes": 1})
     if config.init:
         refuse_what_init_decides(config, {*changes})

@@ -1,6 +1,5 @@
 """A sweep's table as a plot, and its scaling laws."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from gptjax.figures import figure_at
 from gptjax.sweeps.law import CONFIDENCE, Fit
-from gptjax.sweeps.table import Row, grouped, label, without
+from gptjax.sweeps.table import Row, grouped, label, shown, without
 
 MOST_ROWS = 40
 MOST_PANELS = 8
@@ -18,10 +17,8 @@ METRICS = {"val_bpb": "Validation bits per byte", "val_loss": "Validation loss"}
 
 def plot_rows(rows: list[Row], metric: str, path: Path) -> None:
     """A panel for each text, with its best rows from the top down."""
-    ranked = sorted((row for row in rows if row.mean < math.inf), key=lambda row: row.mean)
-    panels = [p[:MOST_ROWS] for p in grouped(ranked, lambda row: row.settings.get(TEXT))][
-        :MOST_PANELS
-    ]
+    ranked = sorted(rows, key=lambda row: row.mean)
+    panels = [p[:MOST_ROWS] for p in grouped(ranked, lambda row: row.scored_on)][:MOST_PANELS]
     heights = [1 + 0.28 * len(panel) for panel in panels]
     with figure_at(path, (9, sum(heights))) as figure:
         grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
@@ -36,8 +33,8 @@ def plot_rows(rows: list[Row], metric: str, path: Path) -> None:
                     f"{row.mean:.3f}", end, (7, 0), textcoords="offset points", va="center"
                 )
             axes.set_yticks(places, [label(rows, without(row.settings, [TEXT])) for row in panel])
-            text = {key: x for key, x in panel[0].settings.items() if key == TEXT}
-            axes.set(title=label(rows, text), xlabel=METRICS[metric], ylim=(len(panel) - 0.5, -0.5))
+            text = shown(panel[0].runs[0].cell.config.data.path)
+            axes.set(title=text, xlabel=METRICS[metric], ylim=(len(panel) - 0.5, -0.5))
             axes.margins(x=0.12)
             axes.grid()
 

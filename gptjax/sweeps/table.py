@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from rich.cells import cell_len
 
+from gptjax.errors import require
 from gptjax.sweeps.running import Result
 
 T = TypeVar("T")
@@ -34,6 +35,10 @@ class Row:
         spread = statistics.stdev(values) if len(values) > 1 and mean < math.inf else None
         return cls(without(runs[0].cell.labels, ["seed"]), runs, mean, spread)
 
+    @property
+    def scored_on(self) -> str:
+        return self.runs[0].scored_on
+
     def average(self, name: str) -> float | None:
         values = [getattr(run, name) for run in self.runs]
         return None if None in values else statistics.mean(values)
@@ -43,6 +48,10 @@ def rows_of(results: list[Result], metric: str, tuned: Sequence[str]) -> list[Ro
     seeds = grouped(results, lambda run: without(run.cell.labels, ["seed"]))
     rows, winners = [Row.of(runs, metric) for runs in seeds], []
     for rivals in grouped(rows, lambda row: without(row.settings, tuned)):
+        require(
+            len({row.scored_on for row in rivals if row.mean < math.inf}) < 2,
+            f"These runs are scored on different texts, so {', '.join(tuned)} cannot be tuned.",
+        )
         winners.append(best := min(rivals, key=lambda row: row.mean))
         for key in {*tuned} & {*best.settings}:
             tried, value = {row.settings[key] for row in rivals}, best.settings[key]

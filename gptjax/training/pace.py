@@ -6,17 +6,12 @@ import jax
 import numpy as np
 
 from gptjax.config import Config
-from gptjax.errors import require
 from gptjax.training.job import Hardware, Job
 from gptjax.training.stages import Data
 
 
 def steps_per_second(config: Config, data: Data, seconds: float) -> float:
-    """Takes real steps for about that long, after compiling, and keeps nothing."""
-    require(
-        config.train.objective == "pretrain" and not config.init,
-        "Only training on text, from the start, can be given a time.",
-    )
+    """Takes real steps from new weights for about that long, and keeps nothing."""
     hardware = Hardware.of(config, jax.devices())
     with hardware.in_use():
         job, frozen = Job(config, None, hardware, data), (None, None)

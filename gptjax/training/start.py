@@ -3,7 +3,15 @@
 import dataclasses
 import logging
 
-from gptjax.config import Config, DataConfig, OptimConfig, TokenizerConfig, TrainConfig
+from gptjax.architectures import require_one_way_reading
+from gptjax.config import (
+    ARCHITECTURES,
+    Config,
+    DataConfig,
+    OptimConfig,
+    TokenizerConfig,
+    TrainConfig,
+)
 from gptjax.data import largest
 from gptjax.errors import require
 from gptjax.model import GPTConfig
@@ -85,6 +93,8 @@ def _checked_baseline(config: Config) -> Config:
         not (config.init or config.lora.rank) and config.train.objective == "pretrain",
         f"Only a GPT takes --init, LoRA or tuning. {name} is trained on text, from the start.",
     )
+    if name not in ARCHITECTURES:
+        require_one_way_reading(config)
     seen = {"ngram": ("order", config.ngram.order), "nplm": ("window", config.nplm.window)}
     if name in seen:
         setting, size = seen[name]

@@ -1,6 +1,6 @@
 """Building an n-gram model: the whole command on a corpus, and beside NLTK on a slice of it.
 
-python benchmarks/ngram.py --text=novels.jsonl.gz
+python benchmarks/ngram_race.py --text=novels.jsonl.gz
 """
 
 import argparse
@@ -63,7 +63,7 @@ def race(tokens: np.ndarray, vocab: int, held_out: np.ndarray) -> None:
         bound = model.bind({"params": params})
         return bound.log_p(bound.hidden(ids[:, :-1])[0], ids[:, 1:])
 
-    params, rows = jax.device_put(trie._asdict()), np.int32(held_out.reshape(-1, 129))
+    params, rows = jax.device_put(trie._asdict()), held_out.reshape(-1, 129).astype(np.int32)
     ours = min(timed(lambda: score(params, rows))[1] for _ in range(2))
     speeds = rows[:, 1:].size / ours, SCORED / theirs
     row("Scoring, tokens a second", *(f"{x:,.0f}" for x in (*speeds, speeds[0] / speeds[1])))
