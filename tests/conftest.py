@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -5,6 +6,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(50_000)  # Tracing makes many small objects, and little garbage.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -122,6 +122,7 @@ def baseline_config(corpus, out, kind, **train):
 
 
 @needs_cpu
+@pytest.mark.system
 def test_a_recurrent_run_with_dropout_resumes_bit_for_bit(corpus, monkeypatch):
     config = baseline_config(corpus, "whole", "gru", log_every=3, mask_documents=True)
     config = change(change(config, "model", dropout=0.2), "optim", kind="muon")

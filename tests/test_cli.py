@@ -49,6 +49,7 @@ def test_both_scripts_on_the_standard_library():
     assert "runs/tiny at step 30" in err
 
 
+@pytest.mark.system
 def test_a_second_command_finds_its_programs_compiled(trained_run):
     def sample(cache):
         flags = f"--model={trained_run}", "--seed=0", "--quantize=int8", "--speculate=2"
@@ -65,6 +66,7 @@ def test_a_second_command_finds_its_programs_compiled(trained_run):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.system
 def test_sigterm_saves_and_says_how_to_resume(corpus):
     flags = [f"--data.path={corpus}", "--out=my run", *SMALL, "--train.steps=1000000"]
     with script("train.py", *flags) as process:

@@ -1,4 +1,4 @@
-"""What 0.2.0 stored in fixtures/format1, and 0.4.0 in format2. Never make these files again."""
+"""What 0.2.0, 0.4.0 and 0.6.0 stored in fixtures/format1, 2 and 3. Never make these files again."""
 
 import json
 import shutil
@@ -56,3 +56,11 @@ def test_a_lora_run_of_format_2_opens_and_resumes(caplog):
     outcome = gptjax.train(replace(config, lora=LoraConfig(rank=2)))
     assert "Resuming from step 4" in caplog.text
     assert outcome.metrics["val_loss"] == pytest.approx(expected["last_val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ngram", "nplm", "lstm"])
+def test_a_baseline_of_format_3_opens(name):
+    stored = FIXTURE.parent / "format3"
+    expected, lm = json.loads((stored / "expected.json").read_bytes()), gptjax.load(stored / name)
+    logits = lm.model.apply({"params": lm.params}, np.array([EXPECTED["ids"]]))
+    np.testing.assert_allclose(logits[0, -1, :8], expected[name], atol=1e-5)

@@ -93,9 +93,9 @@ def size(tree):
 @pytest.mark.parametrize(
     ("mesh", "kind", "train"),
     [
-        ((8, 1, 1), "muon", {"micro_batch_size": 1}),
         ((2, 2, 2), "muon", {"micro_batch_size": 2, "remat": True, "scan_layers": True}),
         ((1, 8, 1), "adamw", {}),
+        pytest.param((8, 1, 1), "muon", {"micro_batch_size": 1}, marks=pytest.mark.system),
         pytest.param((8, 1, 1), "adamw", {}, marks=pytest.mark.system),
         pytest.param((2, 2, 2), "adamw", {"remat": True}, marks=pytest.mark.system),
         pytest.param((1, 8, 1), "muon", {}, marks=pytest.mark.system),

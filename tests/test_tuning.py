@@ -77,6 +77,7 @@ def test_a_lora_run_trains_only_adapters_and_stands_alone(pairs, caplog):
 
 
 @needs_cpu
+@pytest.mark.system
 def test_dpo_after_a_resume_keeps_the_original_reference(pairs, monkeypatch, caplog):
     config = change(tuning("dpo", base_model("model"), pairs), "model", dropout=0.1)
     gptjax.train(replace(config, out="straight"))
@@ -91,6 +92,7 @@ def test_dpo_after_a_resume_keeps_the_original_reference(pairs, monkeypatch, cap
 
 
 @needs_cpu
+@pytest.mark.system
 def test_grpo_resumes_exactly_and_compiles_nothing_as_lengths_vary(
     base, pairs, monkeypatch, caplog
 ):
