@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 from contest import heading, row
-from nltk import lm, util
+from nltk import everygrams, lm, ngrams
 
 from gptjax.baselines.counting import count
 from gptjax.baselines.ngram import Ngram
@@ -50,11 +50,11 @@ def race(tokens: np.ndarray, vocab: int, held_out: np.ndarray) -> None:
     """Both are given the same ids, already in memory."""
     words, order = [*map(str, tokens)], SETTINGS.order
     peer = lm.KneserNeyInterpolated(order, SETTINGS.discount)
-    _, theirs = timed(lambda: peer.fit([util.everygrams(words, max_len=order)], words))
+    _, theirs = timed(lambda: peer.fit([everygrams(words, max_len=order)], words))
     trie, ours = timed(lambda: count(tokens, vocab, SETTINGS))
     row("Building, seconds", f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.0f}")
 
-    grams = util.ngrams(map(str, held_out[: SCORED + order - 1]), order)
+    grams = ngrams(map(str, held_out[: SCORED + order - 1]), order)
     _, theirs = timed(lambda: [peer.score(gram[-1], gram[:-1]) for gram in grams])
     model = Ngram(GPTConfig(vocab_size=vocab), settings=SETTINGS)
 

@@ -79,9 +79,8 @@ def count(tokens: np.ndarray, vocab_size: int, settings: NgramConfig) -> Trie:
 
 
 def _levels(tokens: np.ndarray, vocab_size: int, order: int) -> Iterator[Level]:
-    shorter = np.zeros(
-        len(tokens), np.int32
-    )  # Which sequence of the last level ends at each token.
+    # Which sequence of the last level ends at each token.
+    shorter = np.zeros(len(tokens), np.int32)
     for back in range(order):
         keys = shorter.astype(np.int64) * vocab_size + np.roll(tokens, back)
         keys, longer, occurrences = np.unique(keys, return_inverse=True, return_counts=True)
