@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shlex
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+import tensorstore
 
 import gptjax
 from gptjax.cli import main
@@ -170,3 +172,26 @@ def test_presets_are_found_by_name_and_by_path():
     assert {name: load_config(name) for name in presets()} == {
         path.stem: load_config(path) for path in (ROOT / "configs").glob("*.py")
     }
+
+
+def test_a_read_that_ends_after_its_loop_is_silent_and_other_faults_are_not(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)
+    assert main(["no-such-command"]) == 2
+    capsys.readouterr()
+    promise, read = tensorstore.Promise.new()
+
+    async def abandon():
+        read.__await__()
+
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(abandon())
+    loop.close()
+    promise.set_result(0)
+    assert capsys.readouterr().err == ""
+
+    class Faulty:
+        def __del__(self):
+            raise RuntimeError("another fault")
+
+    Faulty()
+    assert "another fault" in capsys.readouterr().err

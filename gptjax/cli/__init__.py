@@ -89,9 +89,10 @@ class _Notices(logging.Handler):
         print(record.getMessage(), file=sys.stderr, flush=True)
 
 
-def _unless_from_a_coroutine(fault: "sys.UnraisableHookArgs") -> None:
-    """After a failed read, orbax abandons one for each array, and each prints a traceback."""
-    if not isinstance(fault.object, types.CoroutineType):
+def _unless_abandoned(fault: "sys.UnraisableHookArgs") -> None:
+    """After one failed read, orbax closes its loop on the others, and each prints a traceback."""
+    ended_late = str(fault.exc_value) == "Event loop is closed"
+    if not (ended_late or isinstance(fault.object, types.CoroutineType)):
         sys.__unraisablehook__(fault)
 
 
@@ -103,6 +104,6 @@ def _set_up_output() -> None:
     log.propagate = False
     for library in ("absl", "asyncio"):  # Through these, orbax prints pages for one failed save.
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _unless_from_a_coroutine
+    sys.unraisablehook = _unless_abandoned
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # On Windows a pipe may not carry Chinese.
