@@ -45,6 +45,7 @@ def test_a_lora_run_trains_only_adapters_and_stands_alone(pairs, caplog):
     config = with_lora(tuning("sft", base_model("model"), pairs, steps=None))
     outcome = gptjax.train(replace(config, optim=OptimConfig(lr=0.01)))
     assert "7 sequences" in caplog.text and outcome.step == math.ceil(3 * 7 / 4)
+    assert caplog.text.count("end at step 6, which may be too soon") == 1
     assert outcome.metrics["val_loss"] < metrics("run")[0]["val_loss"] - 1
     stored = [path for path, x in jax.tree.leaves_with_path(saved_state("run")) if x.ndim]
     assert len(stored) == 3 * 14 and all("lora_" in path[-1].key for path in stored)

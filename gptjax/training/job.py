@@ -31,6 +31,7 @@ from gptjax.training.stages import STAGES, Data, MakeObjective
 from gptjax.training.step import State, Stepper
 
 USUAL_EPOCHS = 3
+FEW_STEPS = 20  # Below this, a base model may not even learn to end its answers.
 MOST_UNROLLED_LAYERS = 48  # Up to here, the loop costs more in speed and memory than it saves.
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,11 @@ class Job:
         if not config.train.steps:
             steps = math.ceil(USUAL_EPOCHS / data.epochs_per_step(config))
             self.config = replace(self.config, train=replace(config.train, steps=steps))
+            if steps < FEW_STEPS:
+                log.warning(
+                    f"{USUAL_EPOCHS} epochs of this data end at step {steps}, which may be too "
+                    "soon to learn from it. Lower --train.batch_size, or set --train.steps."
+                )
         self.base, self.layout, self.dtype = base, hardware.layout, hardware.dtype
         train, layers = config.train, config.model.n_layer
         scan = layers > MOST_UNROLLED_LAYERS if train.scan_layers is None else train.scan_layers
