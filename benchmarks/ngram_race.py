@@ -4,9 +4,6 @@ python benchmarks/ngram_race.py --text=novels.jsonl.gz
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +14,7 @@ import jax
 import numpy as np
 from contest import heading, row
 from nltk import everygrams, lm, ngrams
+from preparing import command
 
 from gptjax.baselines.counting import count
 from gptjax.baselines.ngram import Ngram
@@ -37,13 +35,8 @@ def whole_command(text: Path) -> None:
     """From a cold cache to the closing sample."""
     with tempfile.TemporaryDirectory() as scratch:
         flags = "--config=ngram", f"--data.path={text}", f"--out={scratch}/run"
-        command = [sys.executable, "-m", "gptjax", "train", *flags, "--ngram.order=5"]
-        environment = os.environ | {"GPTJAX_CACHE": scratch}
-        process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
-        (_, status, usage), seconds = timed(lambda: os.wait4(process.pid, 0))
-    if status:
-        sys.exit("Training failed.")
-    print(f"\nThe whole command took {seconds:.1f} s and {usage.ru_maxrss / 1e6:.2f} GB.")
+        seconds, (*_, peak) = command(Path(scratch), "train", *flags, "--ngram.order=5")
+    print(f"The whole command took {seconds:.1f} s and {int(peak) / 1e9:.2f} GB.")
 
 
 def race(tokens: np.ndarray, vocab: int, held_out: np.ndarray) -> None:
