@@ -5,6 +5,8 @@ import os
 import jax
 import pytest
 
+# The workers share a GPU, also with the commands that they start. Collecting tests opens it.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(50_000)  # Tracing makes many small objects, and little garbage.
 
@@ -16,8 +18,6 @@ def private_caches(tmp_path_factory):
     # Many tests compile the same programs.
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    # Tests share this process's GPU with the commands that they start.
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @pytest.fixture(scope="session", autouse=True)
