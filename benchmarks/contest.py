@@ -1,17 +1,21 @@
-"""Running one contestant at a time, each in a process of its own, and printing tables."""
+"""Timing one contestant at a time, each in a process of its own, and printing tables."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 Result = dict[str, Any]
+Heat = dict[str, Callable[[], Result]]
+"""The contestants of one race, by name."""
 
 
 class Arena:
@@ -40,6 +44,14 @@ class Arena:
 
     def peer(self, job: str, **settings: Any) -> Result:
         return self._work([sys.executable, str(HERE / "peer.py"), job, json.dumps(settings)])
+
+    def results(self, heats: list[Heat]) -> Iterator[dict[str, Result]]:
+        """Beside a GPU, compiling takes nearly all the time, so all contestants do it at once."""
+        if self.on_cpu:
+            return ({name: job() for name, job in heat.items()} for heat in heats)
+        with ThreadPoolExecutor(max(1, sum(map(len, heats)))) as pool:
+            begun = [{name: pool.submit(job) for name, job in heat.items()} for heat in heats]
+        return ({name: job.result() for name, job in heat.items()} for heat in begun)
 
     def _work(self, command: list[str]) -> Result:
         began = time.perf_counter()
@@ -77,6 +89,8 @@ class Arena:
             "GPTJAX_CACHE": str(self.new_folder()),
             "HF_HUB_OFFLINE": "1",
             "PYTHONPATH": os.pathsep.join(paths),
+            "RACE_TRACK": str(self.scratch),
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
 
 
@@ -97,14 +111,29 @@ def seconds_for(work: Callable[[], Any]) -> float:
 
 
 def decoding_speed(generate: Callable[[], None], batch: int, tokens: int) -> Result:
-    first, *times = (seconds_for(generate) for _ in range(4 if batch == 1 else 3))
-    return {"rate": batch * tokens / min(times), "compiling": first - min(times)}
+    first = seconds_for(generate)
+    _take_track(alone=True)
+    best = min(seconds_for(generate) for _ in range(3))
+    return {"rate": batch * tokens / best, "compiling": first - best}
+
+
+def _take_track(alone: bool) -> None:
+    """Contestants share a lock while they warm up, and hold it alone from then until they end."""
+    import fcntl
+
+    fcntl.flock(_track(), fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+
+
+@functools.cache
+def _track() -> int:
+    return os.open(os.environ["RACE_TRACK"], os.O_RDONLY)
 
 
 def serve(jobs: list[Callable[..., Result]], device_memory: Callable[[], int | None]) -> None:
     """A contestant's main: do the job that the arguments name, and print its result."""
     import resource
 
+    _take_track(alone=False)
     result = {job.__name__: job for job in jobs}[sys.argv[1]](**json.loads(sys.argv[2]))
     unit = 1 if sys.platform == "darwin" else 1024
     memory = device_memory() or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -23,7 +23,8 @@ def machine() -> Result:
     result = {"B/s": matrix.nbytes / seconds}
 
     def flops(dtype: str) -> float:
-        a = jax.numpy.ones((2048 if on_cpu else 8192,) * 2, dtype)
+        # A GPU multiplies a constant matrix faster than a real one.
+        a = jax.random.normal(jax.random.key(0), (2048 if on_cpu else 8192,) * 2, dtype)
         square = jax.jit(lambda a: jax.lax.dot(a, a, preferred_element_type="float32"))
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
             times = [seconds_for(lambda: square(a).block_until_ready()) for _ in range(9)]

@@ -20,7 +20,7 @@ def machine() -> Result:
     result: Result = {"B/s": matrix.nbytes / best(matrix, matrix[0])}
     for dtype in ("float32", "bfloat16"):
         size = 8192 if not ON_CPU else 2048 if dtype == "float32" else 512  # It may be emulated.
-        a = torch.ones(size, size, dtype=getattr(torch, dtype), device=DEVICE)
+        a = torch.randn(size, size, dtype=getattr(torch, dtype), device=DEVICE)
         result[f"FLOP/s in {dtype}"] = 2 * size**3 / best(a, a)
     name = f"transformers {transformers.__version__} on PyTorch {torch.__version__}"
     return result | {"name": name, "on_cpu": ON_CPU}

@@ -2,12 +2,13 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import llama_cpp_race
 import tokenizers
-from contest import Arena, Result, heading, row
+from contest import Arena, Heat, Result, heading, row
 
 SHAPE_KEYS = "vocab_size", "n_positions", "n_layer", "n_head", "n_embd"
 # Each has its sizes, a batch, and the steps in one timed stretch.
@@ -71,32 +72,39 @@ def train(arena: Arena) -> None:
 
 
 def decode(arena: Arena, llama_cpp: Path | None) -> None:
-    heading("Decoding", "Model, batch", "Contestant", *COLUMNS, "Compiling, s")
+    # Contestants that compile together slow each other down.
+    heading("Decoding", "Model, batch", "Contestant", *COLUMNS, *["Compiling, s"] * arena.on_cpu)
+    cases = []
     for name, settings in MODELS.items():
         folder = _write_tokenizer(arena.new_folder(), settings["vocab_size"])
-        if not (made := arena.peer("random_model", folder=str(folder), settings=settings)):
-            continue
-        for batch in (1, 16):
-            job = {"folder": str(folder), "prompt": PROMPT, "batch": batch, "tokens": NEW_TOKENS}
-            # Without units for it, bfloat16 can still pay in one row, by halving what is read.
-            dtypes = _dtypes(arena) + ["bfloat16"] * (batch == 1 and not arena.has_bfloat16)
-            results = {
-                f"gptjax, {jax}, {mode}": arena.ours(python, "decode", **job, mode=mode)
-                for jax, python in arena.pythons.items()
-                for mode in [*_dtypes(arena), "int8"]
-            }
-            for mode in (mode for dtype in dtypes for mode in _peer_modes(arena, dtype)):
-                results[f"transformers, {mode}"] = arena.peer("decode", **job, mode=mode)
-            if llama_cpp and (name, batch) == ("GPT-2", 1):
-                results |= llama_cpp_race.decode(arena, llama_cpp, folder, NEW_TOKENS)
-            # A step can be no quicker than reading the weights, or than multiplying by them.
-            weights = made["parameters"]
-            products = max(v for key, v in arena.ceiling.items() if "FLOP" in key) / (2 * weights)
-            limits = {
-                dtype: min(batch * arena.ceiling["B/s"] / (size * weights), products)
-                for dtype, size in BYTES.items()
-            }
-            _report(f"{name}, {batch}", results, limits)
+        if made := arena.peer("random_model", folder=str(folder), settings=settings):
+            cases += [(name, folder, made["parameters"], batch) for batch in (1, 16)]
+    heats = [_decoders(arena, folder, batch) for _, folder, _, batch in cases]
+    for (name, folder, weights, batch), results in zip(cases, arena.results(heats), strict=True):
+        if llama_cpp and (name, batch) == ("GPT-2", 1):
+            results |= llama_cpp_race.decode(arena, llama_cpp, folder, NEW_TOKENS)
+        # A step can be no quicker than reading the weights, or than multiplying by them.
+        products = max(v for key, v in arena.ceiling.items() if "FLOP" in key) / (2 * weights)
+        limits = {
+            dtype: min(batch * arena.ceiling["B/s"] / (size * weights), products)
+            for dtype, size in BYTES.items()
+        }
+        _report(f"{name}, {batch}", results, limits, compiling=arena.on_cpu)
+
+
+def _decoders(arena: Arena, folder: Path, batch: int) -> Heat:
+    job = {"folder": str(folder), "prompt": PROMPT, "batch": batch, "tokens": NEW_TOKENS}
+    # Without units for it, bfloat16 can still pay in one row, by halving what is read.
+    dtypes = _dtypes(arena) + ["bfloat16"] * (batch == 1 and not arena.has_bfloat16)
+    return {
+        f"gptjax, {jax}, {mode}": partial(arena.ours, python, "decode", **job, mode=mode)
+        for jax, python in arena.pythons.items()
+        for mode in [*_dtypes(arena), "int8"]
+    } | {
+        f"transformers, {mode}": partial(arena.peer, "decode", **job, mode=mode)
+        for dtype in dtypes
+        for mode in _peer_modes(arena, dtype)
+    }
 
 
 def _dtypes(arena: Arena) -> list[str]:
@@ -119,7 +127,9 @@ def _write_tokenizer(folder: Path, size: int) -> Path:
     return folder
 
 
-def _report(title: str, results: dict[str, Result], limits: dict[str, float]) -> None:
+def _report(
+    title: str, results: dict[str, Result], limits: dict[str, float], compiling: bool = False
+) -> None:
     peers = {name: r["rate"] for name, r in results.items() if r and "transformers" in name}
     in_float32 = [rate for name, rate in peers.items() if "float32" in name]
     for name, result in results.items():
@@ -138,5 +148,9 @@ def _report(title: str, results: dict[str, Result], limits: dict[str, float]) ->
             ),
             f"{rate / limits[dtype]:.0%}",
             f"{result['memory'] / 1e9:.1f}" if "memory" in result else "",
-            *([f"{max(0, result['compiling']):.0f}"] if "compiling" in result else []),
+            *(
+                [f"{max(0, result['compiling']):.0f}"]
+                if compiling and "compiling" in result
+                else []
+            ),
         )

@@ -1,5 +1,8 @@
 """The races must keep running. Their speeds are not tested."""
 
+import itertools
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -48,3 +51,39 @@ def test_the_server_outlasts_a_thousand_mixed_requests(base):
     result = subprocess.run([sys.executable, soak, "--model", base], capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result
     assert "sound: 200" in result.stdout and "hang-up" in result.stdout
+
+
+CONTESTANT = """
+import time, contest
+
+def work(warm_up):
+    def generate():
+        began = time.time()
+        time.sleep(0.05 if calls else warm_up)
+        calls.append((began, time.time()))
+
+    calls = []
+    open(f"{warm_up}.began", "w").close()
+    while len([*contest.Path().glob("*.began")]) < 3:
+        time.sleep(0.01)
+    return contest.decoding_speed(generate, 1, 1) | {"calls": calls}
+
+contest.serve([work], lambda: None)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+def test_contestants_warm_up_together_and_are_timed_alone():
+    paths = {"PYTHONPATH": str(Path(__file__).parent.parent / "benchmarks"), "RACE_TRACK": "."}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", CONTESTANT, "work", json.dumps({"warm_up": seconds})],
+            env=os.environ | paths,
+            stdout=subprocess.PIPE,
+        )
+        for seconds in (0.1, 0.11, 0.3)
+    ]
+    calls = [json.loads(process.communicate(timeout=60)[0])["calls"] for process in processes]
+    timed = sorted(span for own in calls for span in own[1:])
+    assert max(own[0][1] for own in calls) <= timed[0][0]
+    assert all(before[1] <= after[0] for before, after in itertools.pairwise(timed))
