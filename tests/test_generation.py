@@ -166,12 +166,15 @@ def filtered_by_sorting(logits, temperature, top_k, top_p, min_p):
     return p / p.sum()
 
 
-def test_filters_equal_sorting():
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_filters_equal_sorting(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     rng, rows = np.random.default_rng(0), 300
     logits = np.float32(rng.normal(size=(rows, 200)) * 3)
     choices = [0.3, 1, 2], [0, 1, 7, 500], [0, 1e-9, 0.5, 0.95, 1], [0, 0.05, 1]
     settings = np.float32([rng.choice(values, rows) for values in choices])
-    actual = jax.jit(probabilities)(logits, Dials(None, *settings[..., None]))
+    dials = Dials(None, *settings[..., None])
+    actual = jax.jit(lambda *given: probabilities(*given))(logits, dials)  # Traced anew.
     for row, p, (temperature, k, top_p, min_p) in zip(logits, actual, settings.T, strict=True):
         expected = filtered_by_sorting(row, temperature, int(k), top_p, min_p)
         np.testing.assert_allclose(p / p.sum(), expected, atol=1e-5)

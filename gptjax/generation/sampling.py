@@ -15,6 +15,7 @@ from gptjax.errors import require, require_types
 PerId = Float[Array, "batch vocab"]
 MAX_GUESSES = 32
 BLOCK = 256
+BITS_UP_TO_ONE = 30  # No higher bit is set in a float32 between 0 and 1.
 NO_TOKEN = -1  # What NaN logits give.
 
 
@@ -120,16 +121,22 @@ def probabilities(logits: PerId, dials: Dials) -> PerId:
 def _keep_likeliest(p: PerId, weights: PerId, target: Array, wanted: Array) -> PerId:
     """Zero all but the likeliest tokens whose weights reach `target`. Ties stay together.
 
-    Sorting a vocabulary is slow, so this searches for the cut-off, one bit at a time: floats that
+    Sorting a vocabulary is slow, so this searches for the cut-off, one digit at a time: floats that
     are not negative are in the same order as the integers with the same bits.
     """
-    bits = jax.lax.bitcast_convert_type(p, jnp.int32)
+    bits, on_cpu = jax.lax.bitcast_convert_type(p, jnp.int32), jax.default_backend() == "cpu"
+    # An accelerator pays by the round, not by the number of cut-offs tried in it.
+    digit_bits = 1 if on_cpu else 5
 
-    def try_bit(i: Array, cutoff: Array) -> Array:
-        higher = cutoff | (1 << (29 - i))  # Nothing above bit 29 is set in a float up to 1.
-        kept = jnp.where(bits >= higher, weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(wanted & (kept >= target) & (kept > 0), higher, cutoff)
+    def next_digit(i: Array, cutoff: Array) -> Array:
+        higher = cutoff | jnp.arange(1, 2**digit_bits) << (BITS_UP_TO_ONE - (i + 1) * digit_bits)
+        kept = jnp.where(bits[:, None] >= higher[..., None], weights[:, None], 0).sum(axis=-1)
+        is_enough = wanted & (kept >= target) & (kept > 0)
+        return jnp.where(is_enough, higher, cutoff).max(axis=-1, keepdims=True)
 
-    rounds = jnp.where(wanted.any(), 30, 0)
-    cutoff = jax.lax.fori_loop(0, rounds, try_bit, jnp.zeros(target.shape, jnp.int32))
+    def search(lowest: Array) -> Array:
+        rounds = BITS_UP_TO_ONE // digit_bits
+        return jax.lax.fori_loop(0, rounds, next_digit, lowest, unroll=not on_cpu)
+
+    cutoff = jax.lax.cond(wanted.any(), search, lambda x: x, jnp.zeros(target.shape, jnp.int32))
     return jnp.where(bits >= cutoff, p, 0)
