@@ -14,7 +14,7 @@ INT8_MAX = 127
 
 
 class Rows(NamedTuple):
-    """A matrix with each output's weights side by side, the order in which a CPU reads fastest."""
+    """A matrix with each output's weights side by side, the order that is read fastest."""
 
     values: Float[Array, "out in"]
 

@@ -52,7 +52,7 @@ def arrange(path: str, x: Any, quantize: Quantize = None) -> Any:
     is_kernel = path.endswith("/kernel")
     if quantize and (is_kernel or path in ("token_embedding/embedding", "head/embedding")):
         return to_int8(x.T if is_kernel else x)
-    return Rows(x.T) if is_kernel and jax.default_backend() == "cpu" else x
+    return Rows(x.T) if is_kernel else x
 
 
 @jax.jit
