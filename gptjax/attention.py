@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
+lazy from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from gptjax.mesh import HEADS, ROWS, per_device
 from gptjax.precision import is_ampere
@@ -92,8 +93,6 @@ def cudnn_attention(q: Queries, k: Keys, v: Keys) -> Queries:
 def splash_attention(
     q: Queries, k: Keys, v: Keys, segments: PerToken | None, interpret: bool = False
 ) -> Queries:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
     _, heads, length, dim = q.shape
     block = math.gcd(length, 512)
     kernel = splash.make_splash_mha_single_device(

@@ -21,7 +21,7 @@ class LayerCache(NamedTuple):
         keys: Float[Array, "batch kv_head time dim"],
         values: Float[Array, "batch kv_head time dim"],
         positions: Int[Array, "batch time"],
-    ) -> "LayerCache":
+    ) -> LayerCache:
         """Store each token in the slot of its position, which must exist."""
         batch, heads, _, _ = keys.shape
         # A scatter, since XLA's CPU backend copies the whole cache to update a slice of one row.

@@ -6,14 +6,13 @@ import difflib
 import math
 import re
 import runpy
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from gptjax.baselines.settings import NgramConfig, NplmConfig
 from gptjax.digests import describe_function
-from gptjax.errors import UserError, require, require_positive, require_types
+from gptjax.errors import UserError, last_line_in, require, require_positive, require_types
 from gptjax.model import GPTConfig
 from gptjax.positions import RotaryScaling
 from gptjax.precision import Precision
@@ -268,7 +267,7 @@ class Config:
         return min(self.train.window or self.model.context, self.model.context)
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Config":
+    def from_dict(cls, values: dict[str, Any]) -> Config:
         """The inverse of `as_dict`, but a function stays its description."""
         if scaling := values["model"]["rotary_scaling"]:
             values["model"]["rotary_scaling"] = RotaryScaling(*scaling)
@@ -282,7 +281,7 @@ class Config:
         grpo = dataclasses.replace(self.grpo, reward=reward)
         return dataclasses.asdict(dataclasses.replace(self, grpo=grpo))
 
-    def changed(self, values: Mapping[str, Any]) -> "Config":
+    def changed(self, values: Mapping[str, Any]) -> Config:
         """With settings replaced, each under the name of its flag."""
         sections: dict[str, dict[str, Any]] = collections.defaultdict(dict)
         for key, value in values.items():
@@ -334,6 +333,6 @@ def run_file(path: Path) -> dict[str, Any]:
     try:
         return runpy.run_path(str(path))
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = ["", *(f", line {f.lineno}" for f in frames if f.filename == str(path))]
-        raise UserError(f"{path}{lines[-1]}: {type(error).__name__}: {error}") from error
+        line = last_line_in(str(path), error)
+        place = f"{path}, line {line}" if line else path
+        raise UserError(f"{place}: {type(error).__name__}: {error}") from error

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Conversation:
-    def __init__(self, lm: "LanguageModel", system: str | None = None) -> None:
+    def __init__(self, lm: LanguageModel, system: str | None = None) -> None:
         self._lm, self._memory = lm, Memory()
         self._system = read_messages(system, "system", "system") if system else []
         self.messages: list[Message] = []

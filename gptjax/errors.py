@@ -85,5 +85,10 @@ def first_line(error: BaseException) -> str:
 def where_raised(error: BaseException, function: Any) -> str:
     """The last line of the user's own file that a fault in their function passed through."""
     file = getattr(getattr(function, "__code__", None), "co_filename", None)
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-    return f"{file}, line {lines[-1]}: " if lines else ""
+    line = last_line_in(file, error)
+    return f"{file}, line {line}: " if line else ""
+
+
+def last_line_in(file: str | None, error: BaseException) -> int | None:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [None, *(line for frame, line in frames if frame.f_code.co_filename == file)][-1]

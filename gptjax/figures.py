@@ -4,12 +4,13 @@ import contextlib
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import matplotlib
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.font_manager import fontManager
 
 from gptjax.files import MAKER, write_atomically
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 CHINESE_FONTS = "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "SimHei"
 STYLE = {
@@ -25,14 +26,8 @@ STYLE = {
 
 
 @contextlib.contextmanager
-def figure_at(
-    path: Path, inches: tuple[float, float], is_fitted: bool = True
-) -> Iterator["Figure"]:
+def figure_at(path: Path, inches: tuple[float, float], is_fitted: bool = True) -> Iterator[Figure]:
     """Fitting the parts around their labels takes as long as drawing them."""
-    import matplotlib  # It is slow to import.
-    from matplotlib.figure import Figure
-    from matplotlib.font_manager import fontManager
-
     fonts = ["DejaVu Sans", *sorted({*CHINESE_FONTS} & {*fontManager.get_font_names()})]
     style: Any = STYLE | {"font.family": fonts}
     with matplotlib.rc_context(style):

@@ -10,7 +10,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax._src import cloud_tpu_init, distributed  # The key-value store has no public name.
@@ -19,7 +19,6 @@ from gptjax.errors import UserError, first_line, require
 
 SILENT_SECONDS = 60  # After this long without a process's heartbeat, the others end.
 
-T = TypeVar("T")
 _rounds = itertools.count()
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def is_lead() -> bool:
     return not are_several() or jax.process_index() == 0
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Each process's `value`, as JSON carries it. Unlike a device, this can wait for hours."""
     if not are_several():
         return [value]
@@ -96,7 +95,7 @@ def gather(value: T) -> list[T]:
     return [wait_for(process) for process in range(jax.process_count())]
 
 
-def together(work: Callable[[], T]) -> T:
+def together[T](work: Callable[[], T]) -> T:
     """Each process does `work`. If any meets a fault, all raise it, so none is left waiting."""
     try:
         result = work()
@@ -108,7 +107,7 @@ def together(work: Callable[[], T]) -> T:
     return result
 
 
-def from_lead(work: Callable[[], T]) -> T:
+def from_lead[T](work: Callable[[], T]) -> T:
     """The lead does `work`, and all get its result, which must suit JSON."""
     result: Any = together(lambda: work() if is_lead() else None)
     return gather(result)[0]

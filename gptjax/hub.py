@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+lazy import huggingface_hub
+lazy from huggingface_hub import errors
+lazy from huggingface_hub.utils import disable_progress_bars
+
 from gptjax.errors import UserError, first_line, require
 from gptjax.store import Store, is_address
 
@@ -37,18 +41,13 @@ def local_path(name: str | Path, files: list[str] = SMALL_FILES) -> Path:
         isinstance(name, str) and could_be_id(name),
         f"The path {name} does not exist. A name that starts with a local folder is no Hub id.",
     )
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
     bars = disable_progress_bars() if files is SMALL_FILES else contextlib.nullcontext()
     with explained(str(name), "model"), bars:
-        return Path(snapshot_download(str(name), allow_patterns=files))
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=files))
 
 
 @contextlib.contextmanager
 def explained(name: str, kind: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.GatedRepoError as error:

@@ -156,7 +156,7 @@ class LanguageModel:
         tokens = np.array([self.prompt_ids(checked(prompt))])
         return capture(self.gpt, self.arranged_params, tokens, *names)
 
-    def edited(self, edits: Mapping[str, Edit]) -> "LanguageModel":
+    def edited(self, edits: Mapping[str, Edit]) -> LanguageModel:
         """One that shares these weights, with activations replaced in all that it does."""
         changed = copy.copy(self)
         changed.model = edited(self.gpt, edits)

@@ -31,7 +31,7 @@ class Bar:
         )
         self._task = self._bar.add_task("", total=total, completed=done)
 
-    def __enter__(self) -> "Bar":
+    def __enter__(self) -> Bar:
         if self.is_drawn:
             self._bar.start()
         return self

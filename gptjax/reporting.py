@@ -4,18 +4,18 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib import ticker
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.lines import Line2D
 
 from gptjax.errors import require
 from gptjax.figures import figure_at
 from gptjax.files import output_path
 from gptjax.runs import metrics
 from gptjax.runs.directory import RUNS, Run
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SUFFIXES = ".png", ".svg", ".pdf"
 LOSS_PLOT = "loss.png"
@@ -44,7 +44,7 @@ class History:
     """For each metric, a row of steps and a row of values."""
 
     @classmethod
-    def of(cls, run: Run, name: str) -> "History":
+    def of(cls, run: Run, name: str) -> History:
         last_step = run.read_manifest().config.train.last_step
         points: dict[str, list[tuple[float, float]]] = {}
         for line in metrics.sample(run.metrics_path):
@@ -84,8 +84,6 @@ def _last_to_log() -> Run:
 
 
 def _draw(histories: list[History], panels: dict[str, str], path: Path) -> None:
-    from matplotlib.lines import Line2D
-
     columns, rows = (3, len(panels) // 3 + 1) if len(panels) > 1 else (1, 1)
     with figure_at(path, (12, 3.2 * rows) if columns > 1 else (7, 4.2), columns > 1) as figure:
         grid = figure.subplots(rows, columns, squeeze=False).ravel()
@@ -104,9 +102,7 @@ def _draw(histories: list[History], panels: dict[str, str], path: Path) -> None:
         )
 
 
-def _draw_panel(axes: "Axes", key: str, histories: list[History], looks: list[Any]) -> None:
-    from matplotlib import ticker
-
+def _draw_panel(axes: Axes, key: str, histories: list[History], looks: list[Any]) -> None:
     for history, look in zip(histories, looks, strict=True):
         if key in history.series:
             steps, values = _thinned(history.series[key], np.max if key == "grad_norm" else np.mean)

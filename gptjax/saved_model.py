@@ -28,6 +28,7 @@ from gptjax.scoring.answers import SCORE
 from gptjax.sharding import shaped, sharding_of
 from gptjax.store import is_address
 from gptjax.tokenizer import Tokenizer, load_tokenizer
+lazy from gptjax.runs.checkpoints import restore, stored_shapes
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class SavedModel:
     """FILE.py:CLASS, as the user gave it. The run's word is not taken for what code to run."""
 
     @classmethod
-    def find(cls, model: str | Path | None, checkpoint: int | str = "best") -> "SavedModel":
+    def find(cls, model: str | Path | None, checkpoint: int | str = "best") -> SavedModel:
         """By default, the newest run under runs/."""
         model = model or _newest_run().path
         stored = Run.at(model) if is_address(model) else None
@@ -159,14 +160,10 @@ class SavedModel:
     @functools.cached_property
     def _shapes(self) -> Any:
         if self.run and self.step and self._settings.architecture == "ngram":
-            from gptjax.runs.checkpoints import stored_shapes
-
             return stored_shapes(self.run, self.step)  # They depend on the text.
         return self.model().parameter_shapes()
 
     def _restore(self, checkpoint: int | str, shapes: Any, mesh: Mesh) -> Any:
-        from gptjax.runs.checkpoints import restore  # orbax is slow to import.
-
         assert self.run
         return restore(self.run, checkpoint, {"params": shaped(shapes, mesh)}).pop("params")
 

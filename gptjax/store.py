@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import fsspec
+lazy from etils import epath
+
 from gptjax.errors import UserError, first_line, require
 
 OWNER_FILE = ".owner"
@@ -25,9 +28,6 @@ class Store:
             address.startswith("gs://"),
             f"{address}: of object stores, orbax writes only to gs://. Mount others as a folder.",
         )
-        import fsspec
-        from etils import epath
-
         # gcsfs would trust a listing for ever, and miss what tensorstore and other hosts write.
         fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
         self.address = address.rstrip("/")

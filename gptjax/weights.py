@@ -34,7 +34,7 @@ class Weights:
 
     def arranged(self) -> Any:
         leaves, before = jax.tree.leaves(self._params), self._arranged_from
-        if len(leaves) != len(before) or not all(map(operator.is_, leaves, before)):
+        if len(leaves) != len(before) or not all(map(operator.is_, leaves, before, strict=True)):
             self._arranged_from, self._arranged = [], None  # Frees the old ones first.
             self._arranged = jax.tree.map_with_path(
                 lambda path, x: arrange(name(path), x),

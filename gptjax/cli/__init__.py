@@ -89,7 +89,7 @@ class _Notices(logging.Handler):
         print(record.getMessage(), file=sys.stderr, flush=True)
 
 
-def _unless_abandoned(fault: "sys.UnraisableHookArgs") -> None:
+def _unless_abandoned(fault: sys.UnraisableHookArgs) -> None:
     """After one failed read, orbax closes its loop on the others, and each prints a traceback."""
     ended_late = str(fault.exc_value) == "Event loop is closed"
     if not (ended_late or isinstance(fault.object, types.CoroutineType)):

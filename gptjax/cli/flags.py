@@ -6,21 +6,16 @@ import dataclasses
 import io
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import tyro
 
-import gptjax
 from gptjax.config import Config, MeshConfig, load_config, presets
 from gptjax.errors import UserError
 from gptjax.precision import Precision
 from gptjax.training.start import refuse_what_init_decides
 from gptjax.weights import Quantize
-
-if TYPE_CHECKING:
-    from gptjax.language_model import LanguageModel
-
-T = TypeVar("T")
+lazy from gptjax.language_model import LanguageModel, load
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +36,12 @@ class RunningFlags(ModelFlags):
     architecture: str | None = None
     """FILE.py:CLASS, for a run of a module of your own."""
 
-    def load(self) -> "LanguageModel":
+    def load(self) -> LanguageModel:
         options = self.precision, self.checkpoint, self.quantize, self.mesh, self.architecture
-        return gptjax.load(self.model, *options)
+        return load(self.model, *options)
 
 
-def parse(default: T, flags: list[str], program: str, description: str, *markers: Any) -> T:
+def parse[T](default: T, flags: list[str], program: str, description: str, *markers: Any) -> T:
     """`default`, with the fields that the flags name changed."""
     complaint = io.StringIO()
     try:

@@ -70,7 +70,7 @@ def _divided(flags: list[str]) -> tuple[list[str], dict[Any, Any]]:
             all(len(row) == len(keys) for row in rows),
             f"Each item of {name} needs {len(keys)} values, joined with colons.",
         )
-        values = [tuple(map(_typed, keys, row)) for row in rows]
+        values = [tuple(map(_typed, keys, row, strict=True)) for row in rows]
         key = keys if len(keys) > 1 else keys[0]
         require(key not in grid, f"{name} is given twice. List its values with commas.")
         grid[key] = values if len(keys) > 1 else [value for (value,) in values]
@@ -86,7 +86,7 @@ def _typed(key: str, text: str) -> Any:
         return text
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return text
 
 

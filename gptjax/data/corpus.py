@@ -31,7 +31,7 @@ class Index(NamedTuple):
     digests: np.ndarray
     """Equal for documents with equal text."""
 
-    def select(self, chosen: np.ndarray) -> "Index":
+    def select(self, chosen: np.ndarray) -> Index:
         return Index(*(column[chosen] for column in self))
 
 
@@ -49,7 +49,7 @@ class Corpus:
     groups: Callable[[], Iterator[Index]]
 
     @classmethod
-    def of(cls, text: IO[bytes], index: IO[bytes]) -> "Corpus":
+    def of(cls, text: IO[bytes], index: IO[bytes]) -> Corpus:
         def groups() -> Iterator[Index]:
             size = 8 * len(Index._fields) * GROUP_DOCUMENTS
             for place in itertools.count(0, size):
@@ -68,10 +68,10 @@ class Corpus:
     def size(self) -> int:
         return sum(int(group.sizes.sum()) for group in self.groups())
 
-    def where(self, is_kept: Callable[[Index], np.ndarray]) -> "Corpus":
+    def where(self, is_kept: Callable[[Index], np.ndarray]) -> Corpus:
         return Corpus(self.file, lambda: (group.select(is_kept(group)) for group in self.groups()))
 
-    def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
+    def split(self, fraction: float) -> tuple[Corpus, Corpus]:
         """Training and validation text: the end of a single text, and otherwise whole documents.
 
         Copies of a document go together. Digests are in no order of the user's, so the lowest of
@@ -97,7 +97,7 @@ class Corpus:
 
     def _divide(
         self, is_held_out: Callable[[Index], np.ndarray], fraction: float
-    ) -> tuple["Corpus", "Corpus"]:
+    ) -> tuple[Corpus, Corpus]:
         val = self.where(is_held_out)
         if (share := val.size / self.size) > 3 * fraction:
             log.warning(
@@ -106,7 +106,7 @@ class Corpus:
             )
         return self.where(lambda group: ~is_held_out(group)), val
 
-    def _split_longest(self, index: Index, fraction: float) -> tuple["Corpus", "Corpus"]:
+    def _split_longest(self, index: Index, fraction: float) -> tuple[Corpus, Corpus]:
         longest = index.select(index.sizes.argmax(0, keepdims=True))
         cut = int(longest.sizes[0] * (1 - fraction))
         self.file.seek(longest.starts[0] + cut)
@@ -116,14 +116,14 @@ class Corpus:
         tail = longest._replace(starts=longest.starts + cut, sizes=longest.sizes - cut)
         return Corpus(self.file, lambda: iter([head])), Corpus(self.file, lambda: iter([tail]))
 
-    def holds_parts_of(self, other: "Corpus") -> bool:
+    def holds_parts_of(self, other: Corpus) -> bool:
         """Whether most of a few long excerpts of `other` stand in this text too."""
         passages = other.sample(8 * PASSAGE_BYTES)
         excerpts = {text[-200:] for text in passages[:8] if len(text) >= 200}
         found = {part for piece in self.pieces() for part in excerpts if part in piece.text}
         return len(found) > len(excerpts) / 2
 
-    def without(self, other: "Corpus") -> "Corpus":
+    def without(self, other: Corpus) -> Corpus:
         def is_new(group: Index) -> np.ndarray:
             repeats = (np.isin(group.digests, theirs.digests) for theirs in other.groups())
             return ~functools.reduce(np.logical_or, repeats)
@@ -140,7 +140,7 @@ class Corpus:
             if self.size > limit and len(sizes):
                 starts, sizes = _passages(group, length, limit * passed // self.size - spent)
                 spent += int(sizes.sum())
-            texts += map(self._read, starts, sizes)
+            texts += map(self._read, starts, sizes, strict=True)
         return [text for text in texts if text.strip()]
 
     def pieces(self, after: int = 0) -> Iterator[Piece]:

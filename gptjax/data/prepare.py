@@ -39,7 +39,7 @@ class Tokens:
     """Equal for corpora that train and score a model alike, however they were named or saved."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Tokens":
+    def open(cls, folder: Path) -> Tokens:
         meta, path = read_json(folder / "meta.json"), folder / "train.bin"
         dtype = np.dtype(meta["dtype"])
         is_whole = path.is_file() and path.stat().st_size == meta["tokens"] * dtype.itemsize

@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow.parquet
+
 from gptjax.config import DataConfig
 from gptjax.data.tables import (
     BLOCK_CHARACTERS,
@@ -49,8 +51,6 @@ BINARY_SUFFIXES = set(
 
 
 def _open_zstandard(file: Any) -> Any:
-    import pyarrow
-
     return pyarrow.input_stream(file, compression="zstd")
 
 
@@ -139,8 +139,6 @@ def _decompressed(file: File, raw: Any) -> Any:
 
 
 def _parquet_rows(file: File) -> Iterator[Any]:
-    import pyarrow.parquet
-
     with _opened(file) as raw, tempfile.TemporaryFile() as copy:
         # pandas names a file .parquet.gzip when only its insides are compressed.
         is_bare = raw.peek(4).startswith(b"PAR1")

@@ -16,6 +16,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import datasets
+lazy import huggingface_hub
+
 from gptjax import hub
 from gptjax.config import DataConfig
 from gptjax.data import readers
@@ -69,9 +72,7 @@ class HubDataset(Source):
     commit: str
 
     @classmethod
-    def find(cls, name: str) -> "HubDataset":
-        import huggingface_hub
-
+    def find(cls, name: str) -> HubDataset:
         with hub.explained(name, "dataset"):
             # Offline, this gives the commit last seen, so that prepared tokens are found again.
             return cls(name, huggingface_hub.resolve_revision(name, repo_type="dataset").resolved)
@@ -94,8 +95,6 @@ class HubDataset(Source):
         yield self.name, dataset_records(self.name, lambda: dataset)
 
     def _open(self, config: DataConfig) -> Any:
-        import datasets
-
         with read_errors(self.name):
             return datasets.load_dataset(
                 self.name, config.subset, split=config.split, revision=self.commit, streaming=True

@@ -41,7 +41,7 @@ class Span:
     length: int
 
     @classmethod
-    def of(cls, path: Path, tokenizer: Tokenizer) -> "Span":
+    def of(cls, path: Path, tokenizer: Tokenizer) -> Span:
         size, header = path.stat().st_size, np.fromfile(path, "<i4", 3).tolist()
         if len(header) == 3 and header[0] in LLMC_TYPES:
             span = cls(path, np.dtype(LLMC_TYPES[header[0]]), LLMC_HEADER_BYTES, header[2])
@@ -51,7 +51,7 @@ class Span:
         require(is_whole and span.length, f"{path} is cut short, or is not a file of tokens.")
         return span
 
-    def part(self, start: int, stop: int) -> "Span":
+    def part(self, start: int, stop: int) -> Span:
         offset, length = self.offset + start * self.dtype.itemsize, min(stop, self.length) - start
         return Span(self.path, self.dtype, offset, max(0, length))
 
@@ -72,7 +72,7 @@ class TokenFiles:
     tokenizer: Tokenizer
 
     @classmethod
-    def find(cls, data: DataConfig, tokenizer: Tokenizer | None) -> "TokenFiles | None":
+    def find(cls, data: DataConfig, tokenizer: Tokenizer | None) -> TokenFiles | None:
         """None if `data` names text."""
         paths = _bin_files(data.path, tokenizer is not None)
         if not paths:

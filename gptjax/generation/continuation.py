@@ -33,7 +33,7 @@ class Continuation:
         self._held = ""
 
     @classmethod
-    def finished(cls, tokenizer: Tokenizer) -> "Continuation":
+    def finished(cls, tokenizer: Tokenizer) -> Continuation:
         return cls(tokenizer, [tokenizer.eot_id], Options(max_new_tokens=0), np.zeros(2, np.uint64))
 
     @property

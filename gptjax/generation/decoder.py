@@ -104,7 +104,7 @@ class Decoder:
                 continue
             if memory:
                 memory.take()
-            furthest, goal = used[left > 0].max(), (used + left)[left > 0].max()
+            furthest, goal = int(used[left > 0].max()), int((used + left)[left > 0].max())
             if slots < min(furthest + max(CHUNK, width + 1), goal):
                 needed = min(goal, furthest + max(FIRST_ROOM, furthest))
                 slots = self.bucket(needed, steps=1 if memory else 4)
@@ -119,7 +119,7 @@ class Decoder:
                 filled = np.array([guess or [0] * width for guess in guesses], np.int32)
                 call = step, params, state, dials, marks[:, : width + 1], filled
             else:
-                wanted = np.int32(1 if width else min(CHUNK, left.max()))
+                wanted = np.int32(1 if width else min(CHUNK, int(left.max())))
                 call = decode, params, state, dials, marks[:, :CHUNK], wanted
             state, drawn = self.call(*call, donate="state")
             for row, most, tokens, count in zip(
@@ -136,7 +136,7 @@ class Decoder:
     ) -> State:
         texts = [row.tokens[-window:] for row in rows]
         positions = np.array([len(text) - 1 for text in texts], np.int32)
-        tokens = np.zeros((len(rows), self.bucket(positions.max())), np.int32)
+        tokens = np.zeros((len(rows), self.bucket(int(positions.max()))), np.int32)
         for i, text in enumerate(texts):
             tokens[i, : positions[i]] = text[:-1]
         if memory:
@@ -201,8 +201,8 @@ class Decoder:
 
     def bucket(self, length: int, steps: int = 1) -> int:
         """Round up to one of `steps` sizes between a power of two and the next."""
-        unit = max(SMALLEST_BUCKET, (1 << (int(length) - 1).bit_length()) // (2 * steps))
-        return min(-(-max(int(length), 1) // unit) * unit, self._model.config.context)
+        unit = max(SMALLEST_BUCKET, (1 << (length - 1).bit_length()) // (2 * steps))
+        return min(-(-max(length, 1) // unit) * unit, self._model.config.context)
 
     def call(
         self,

@@ -63,7 +63,7 @@ class Options:
         )
 
     @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Options":
+    def of(cls, keywords: dict[str, Any]) -> Options:
         """A keyword that is None has its default."""
         names = [field.name for field in dataclasses.fields(cls)]
         for name in keywords:
@@ -81,7 +81,7 @@ class Dials(NamedTuple):
     min_p: Float[Array, "batch 1"]
 
     @classmethod
-    def of(cls, rows: Sequence[Options]) -> "Dials":
+    def of(cls, rows: Sequence[Options]) -> Dials:
         columns = ([[getattr(options, name)] for options in rows] for name in cls._fields)
         return jax.device_put(cls._make(np.array(column, np.float32) for column in columns))
 

@@ -4,6 +4,7 @@ import json
 
 import tokenizers
 from tokenizers import decoders
+lazy from sentencepiece import sentencepiece_model_pb2
 
 from gptjax.errors import require
 from gptjax.tokenizer import END_OF_TEXT, Tokenizer
@@ -32,8 +33,6 @@ def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
 
 
 def _from_sentencepiece(serialized: bytes) -> bytes:
-    from sentencepiece import sentencepiece_model_pb2
-
     model = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
     require(
         not model.normalizer_spec.escape_whitespaces,

@@ -104,7 +104,7 @@ def read_weights(
             array.shape == expected,
             f"{tensor.name} in {folder} has shape {array.shape}; config.json implies {expected}.",
         )
-        parts = map(place, tensor.paths, np.split(array, len(tensor.paths), axis=-1))
+        parts = map(place, tensor.paths, np.split(array, len(tensor.paths), axis=-1), strict=True)
         params.update(zip(tensor.paths, jax.block_until_ready([*parts]), strict=True))
     return unflatten_dict(params, sep="/")
 
@@ -121,7 +121,7 @@ def write_weights(folder: Path, config: GPTConfig, params: Any) -> None:
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _check_names(stored: "_Stored", tensors: list[Tensor], config: GPTConfig) -> None:
+def _check_names(stored: _Stored, tensors: list[Tensor], config: GPTConfig) -> None:
     wanted, found = {_short(tensor.name) for tensor in tensors}, set(stored.places)
     if missing := sorted(wanted - found):
         raise UserError(f"{stored.folder} lacks {len(missing)} weights, such as {missing[0]}.")

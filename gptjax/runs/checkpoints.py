@@ -44,7 +44,7 @@ class Saver:
         self._watcher = ThreadPoolExecutor(1, "gptjax-save")
         self._prune()  # In case a kill came between a save and its pruning.
 
-    def __enter__(self) -> "Saver":
+    def __enter__(self) -> Saver:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:

@@ -40,7 +40,7 @@ class Run:
     store: Store | None = None
 
     @classmethod
-    def at(cls, place: str | Path) -> "Run":
+    def at(cls, place: str | Path) -> Run:
         if is_address(place):
             store = Store(str(place))
             return cls(store.mirror, store)

@@ -101,7 +101,7 @@ class Choice:
 
     def _scored(self, tokens: list[int], ranking: Ranking) -> list[Scored]:
         spell, scored = self.speller.bytes, []
-        require(np.isfinite(ranking.log_p[: len(tokens)]).all(), NOT_FINITE)
+        require(np.isfinite(np.asarray(ranking.log_p[: len(tokens)])).all(), NOT_FINITE)
         for i, token in enumerate(tokens):
             ids, values = (x[i, : self.top].tolist() for x in (ranking.top_ids, ranking.top_log_p))
             top = [*zip(map(spell, ids), values, strict=True)]

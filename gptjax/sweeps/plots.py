@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy from matplotlib import ticker
 
 from gptjax.figures import figure_at
 from gptjax.sweeps.law import CONFIDENCE, Fit
@@ -63,8 +64,6 @@ def plot_laws(fits: dict[str, tuple[Fit, float]], metric: str, path: Path) -> No
 
 
 def _draw_sizes(by_tokens: Any, by_compute: Any, fit: Fit) -> None:
-    from matplotlib import ticker
-
     n, d, losses = fit.points
     tokens, short = np.geomspace(d.min(), d.max()), ticker.EngFormatter(sep="", places=0)
     for i, size in enumerate(np.unique(n)):
@@ -84,8 +83,6 @@ def _draw_band(axes: Any, fit: Fit, compute: np.ndarray, quantity: Any, budget: 
 
 def _number(*scales: Any) -> None:
     """matplotlib writes powers of ten as TeX, which is switched off for the sake of names."""
-    from matplotlib import ticker
-
     for scale in scales:
         low, high = scale.get_view_interval()
         scale.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,)))

@@ -1,7 +1,6 @@
 """Training each run of a grid that is not finished."""
 
 import functools
-import itertools
 import json
 import logging
 import math
@@ -83,8 +82,8 @@ class Runner:
         with lock:
             self._speeds = read_json(notes).get("steps_per_second", {}) if notes.exists() else {}
             self._save_notes()
-            numbers = (f"{number} of {len(cells)}" for number in itertools.count(1))
-            return [*map(self._result, cells, starts, numbers)]
+            numbers = (f"{number} of {len(cells)}" for number in range(1, len(cells) + 1))
+            return [*map(self._result, cells, starts, numbers, strict=True)]
 
     def _result(self, cell: Cell, start: Start, number: str) -> Result:
         if self._seconds and cell.config.architecture != "ngram":

@@ -6,14 +6,12 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.cells import cell_len
 
 from gptjax.errors import require
 from gptjax.sweeps.running import Result
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ class Row:
     """The standard deviation, given several seeds."""
 
     @classmethod
-    def of(cls, runs: list[Result], metric: str) -> "Row":
+    def of(cls, runs: list[Result], metric: str) -> Row:
         values = [run.metrics.get(metric, math.inf) for run in runs]
         mean = sum(values) / len(values)
         spread = statistics.stdev(values) if len(values) > 1 and mean < math.inf else None
@@ -62,7 +60,7 @@ def rows_of(results: list[Result], metric: str, tuned: Sequence[str]) -> list[Ro
     return winners
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
     groups: dict[str, list[T]] = {}
     for item in items:
         groups.setdefault(repr(key(item)), []).append(item)

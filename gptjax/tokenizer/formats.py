@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import sentencepiece
+lazy import tokenizers
 
 from gptjax import hub
 from gptjax.errors import UserError, first_line, require
@@ -128,8 +129,6 @@ class HuggingFaceTokenizer(Tokenizer):
     """A `tokenizer.json`, with the special tokens and chat template of the files beside it."""
 
     def __init__(self, path: Path) -> None:
-        import tokenizers
-
         content, settings = path.read_bytes(), _tokenizer_settings(path.parent)
         self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
         self._tokenizer.encode_special_tokens = True
@@ -187,8 +186,6 @@ class HuggingFaceTokenizer(Tokenizer):
     @functools.cached_property
     def _anchor(self) -> str:
         """A token that no text holds, to stand where the special token would."""
-        import tokenizers
-
         name = uuid.uuid4().hex
         self._tokenizer.add_tokens([tokenizers.AddedToken(name, normalized=False)])
         return name

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 import sentencepiece
+lazy from sentencepiece import sentencepiece_model_pb2
 
 from gptjax.config import TokenizerConfig
 from gptjax.tokenizer.formats import END_OF_TEXT, SentencePieceTokenizer
@@ -69,8 +70,6 @@ def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> SentencePi
 
 def _with_real_spaces(serialized: bytes) -> bytes:
     """sentencepiece writes a space as ▁, so a real ▁ would come back as a space. Undo that."""
-    from sentencepiece import sentencepiece_model_pb2
-
     model = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
     for piece in model.pieces:
         piece.piece = piece.piece.replace("▁", " ")

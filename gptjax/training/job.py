@@ -46,7 +46,7 @@ class Hardware:
     kernel: Kernel
 
     @classmethod
-    def of(cls, config: Config, devices: Sequence[jax.Device]) -> "Hardware":
+    def of(cls, config: Config, devices: Sequence[jax.Device]) -> Hardware:
         layout = Layout.of(config, devices)
         device, mesh = layout.device, layout.mesh
         dtype = np.dtype(compute_dtype(config.train.precision, device, training=True))

@@ -27,7 +27,7 @@ class Layout:
     """In one micro-batch, on one device."""
 
     @classmethod
-    def of(cls, config: Config, devices: Sequence[jax.Device]) -> "Layout":
+    def of(cls, config: Config, devices: Sequence[jax.Device]) -> Layout:
         mesh = choose_mesh(config.mesh, config.model, devices)
         batch, shards = config.train.batch_size, batch_shards(mesh)
         require(

@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
-import importlib
 import importlib.util
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import jax
+lazy import wandb
+lazy from tensorboardX import SummaryWriter
 
 from gptjax import hosts
 from gptjax.config import Config, LogConfig
@@ -56,8 +57,6 @@ class Trackers(contextlib.ExitStack):
             log.info(f"Profiling from step {steps.start:,} into {self._run.name}/profile")
 
     def _open_tensorboard(self) -> None:
-        from tensorboardX import SummaryWriter
-
         # Hides what a killed command logged after its last checkpoint.
         writer = SummaryWriter(str(self._run.path / "tensorboard"), purge_step=self._start + 1)
         self.callback(writer.close)
@@ -70,7 +69,6 @@ class Trackers(contextlib.ExitStack):
         self._writers.append(write)
 
     def _open_wandb(self, config: Config) -> None:
-        wandb = importlib.import_module("wandb")
         identity = self._run.name, self._run.read_manifest().fingerprint, config.model, config.optim
         settings = {k: v for k, v in config.flat().items() if not k.startswith("cluster.")}
         try:
